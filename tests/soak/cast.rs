@@ -61,7 +61,8 @@ impl<'a> Cast<'a> {
         // This name still leads to the running program after a rebuild.
         let mut command = Command::new("/proc/self/exe");
         command.arg(node::FLAG).args([self.port.into(), seat, index].map(|number| number.to_string()));
-        command.args(self.options.arguments()).current_dir(&self.home).stdin(Stdio::piped()).stdout(Stdio::piped());
+        command.args(self.options.arguments().split(' '));
+        command.current_dir(&self.home).stdin(Stdio::piped()).stdout(Stdio::piped());
         for (name, _) in env::vars_os().filter(|(name, _)| name.as_encoded_bytes().starts_with(b"FERROCE_")) {
             command.env_remove(name);
         }

@@ -27,7 +27,7 @@ struct Record {
 }
 
 pub(crate) fn run(options: &Options) -> Result<()> {
-    let (start, arguments) = (Instant::now(), options.arguments().join(" "));
+    let (start, arguments) = (Instant::now(), options.arguments());
     println!("soak {arguments}");
     let mut cast = Cast::new(options)?;
     let outcome = conduct(options, &mut cast);

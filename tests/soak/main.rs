@@ -27,9 +27,7 @@ fn main() -> ExitCode {
     let arguments: Vec<String> = std::env::args().skip(1).collect();
     let outcome = match arguments.first() {
         Some(first) if first == node::FLAG => node::run(&arguments[1..]),
-        Some(first) if Options::FLAGS.contains(&first.as_str()) => {
-            Options::parse(&arguments).and_then(|options| conductor::run(&options))
-        }
+        Some(first) if Options::has(first) => conductor::run(&Options::read(&arguments)),
         // Filters and flags that `cargo test` hands to every target.
         _ => return brief_runs(),
     };

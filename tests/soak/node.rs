@@ -47,7 +47,7 @@ pub(crate) fn run(arguments: &[String]) -> Result<()> {
     // Huge pages would move the resident memory in steps of 2 MiB.
     prctl::set_thp_disable(true)?;
     let [port, seat, serial, options @ ..] = arguments else { bail!("{FLAG} is for the soak's own use") };
-    let (seat, serial, options) = (seat.parse()?, serial.parse()?, Options::parse(options)?);
+    let (seat, serial, options) = (seat.parse()?, serial.parse()?, Options::read(options));
     let mut random = Random(options.seed).branch(serial);
     let mut builder = Device::builder().device("soft").port(port.parse()?).link(&options.link).seed(random.next());
     // Faults rule out one-copy transfers, so half of the nodes have none.

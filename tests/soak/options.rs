@@ -3,9 +3,11 @@
 use std::hash::{BuildHasher, RandomState};
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Result, ensure};
+use clap::builder::TypedValueParser;
+use clap::{ArgAction, CommandFactory, Parser, ValueEnum, value_parser};
 
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
 pub(crate) enum Load {
     /// Every node opens short sessions of many shapes to the others.
     Churn,
@@ -37,39 +39,42 @@ impl Load {
     }
 }
 
-#[derive(Clone)]
+/// Processes exchange verified traffic while they are killed, stopped and given faults.
+#[derive(Clone, Parser)]
+#[command(name = "soak")]
 pub(crate) struct Options {
+    #[arg(long, value_enum, default_value_t = Load::Churn)]
     pub(crate) load: Load,
+    /// How the processes reach each other.
+    #[arg(long, default_value = "auto", value_parser = ["auto", "rings", "udp"])]
     pub(crate) link: String,
+    /// Time under traffic.
+    #[arg(long, default_value_t = 1.0, value_parser = minutes)]
     pub(crate) minutes: f64,
+    /// How many processes get SIGKILL.
+    #[arg(long, default_value_t = 10)]
     pub(crate) kills: usize,
+    /// Repeats the schedule, the requests and the faults.
+    #[arg(long, default_value_t = RandomState::new().hash_one(()) >> 32, hide_default_value = true)]
     pub(crate) seed: u64,
     /// The QPs' `timeout`.
+    #[arg(long, default_value_t = 17, value_parser = value_parser!(u8).range(13..=22))]
     pub(crate) timeout: u8,
-    /// How long anything may take before it is a hang.
+    /// How many seconds anything may take before it is a hang.
+    #[arg(long, default_value = "60", value_parser = value_parser!(u32).map(|s| Duration::from_secs(s.into())))]
     pub(crate) patience: Duration,
     /// Whether retries may run out against a living peer, as they do when the machine starves it.
+    #[arg(long, default_value_t = false, action = ArgAction::Set)]
     pub(crate) busy: bool,
 }
 
+fn minutes(text: &str) -> Result<f64> {
+    let minutes = text.parse()?;
+    ensure!((0.001..=1440.0).contains(&minutes), "a run takes from 0.001 to 1440 minutes");
+    Ok(minutes)
+}
+
 impl Options {
-    pub(crate) const FLAGS: [&str; 8] =
-        ["--load", "--link", "--minutes", "--kills", "--seed", "--timeout", "--patience", "--busy"];
-
-    fn new() -> Self {
-        let (seed, patience) = (RandomState::new().hash_one(()) >> 32, Duration::from_secs(60));
-        Self {
-            load: Load::Churn,
-            link: "auto".into(),
-            minutes: 1.0,
-            kills: 10,
-            seed,
-            timeout: 17,
-            patience,
-            busy: false,
-        }
-    }
-
     /// What `cargo test` runs.
     pub(crate) fn brief(load: Load, link: &str) -> Self {
         let (minutes, kills, timeout) = match load {
@@ -79,42 +84,28 @@ impl Options {
             Load::Server => (0.001, 0, 17),
         };
         let patience = Duration::from_secs(300);
-        Self { load, link: link.into(), minutes, kills, timeout, patience, busy: true, ..Self::new() }
+        Self { load, link: link.into(), minutes, kills, timeout, patience, busy: true, ..Self::read(&[]) }
     }
 
-    pub(crate) fn parse(arguments: &[String]) -> Result<Self> {
-        let mut options = Self::new();
-        for pair in arguments.chunks(2) {
-            let [flag, value] = pair else { bail!("{} needs a value", pair[0]) };
-            options.set(flag, value).with_context(|| format!("{flag} {value}"))?;
-        }
-        Ok(options)
+    /// Whether `argument` is one of these options, and not the test harness's.
+    pub(crate) fn has(argument: &str) -> bool {
+        let name = argument.strip_prefix("--").and_then(|rest| rest.split('=').next());
+        Self::command().get_arguments().any(|option| option.get_long() == name)
     }
 
-    fn set(&mut self, flag: &str, value: &str) -> Result<()> {
-        match (flag, value) {
-            ("--load", "churn") => self.load = Load::Churn,
-            ("--load", "server") => self.load = Load::Server,
-            ("--load", _) => bail!("the loads are churn and server"),
-            ("--link", _) => self.link = value.into(),
-            ("--minutes", _) => self.minutes = value.parse()?,
-            ("--kills", _) => self.kills = value.parse()?,
-            ("--seed", _) => self.seed = value.parse()?,
-            ("--timeout", _) => self.timeout = value.parse()?,
-            ("--patience", _) => self.patience = Duration::from_secs(value.parse::<u32>()?.into()),
-            ("--busy", _) => self.busy = value.parse()?,
-            _ => bail!("the options are {}", Self::FLAGS.join(", ")),
-        }
-        ensure!((0.001..=1440.0).contains(&self.minutes), "a run takes from 0.001 to 1440 minutes");
-        ensure!((13..=22).contains(&self.timeout), "the timeout is from 13 to 22");
-        Ok(())
+    /// Exits if they are wrong.
+    pub(crate) fn read(arguments: &[String]) -> Self {
+        Self::parse_from(std::iter::once("soak").chain(arguments.iter().map(String::as_str)))
     }
 
     /// The arguments that give these options again.
-    pub(crate) fn arguments(&self) -> Vec<String> {
+    pub(crate) fn arguments(&self) -> String {
         let Self { load, link, minutes, kills, seed, timeout, patience, busy } = self;
-        let values: [&dyn ToString; 8] = [&load.name(), link, minutes, kills, seed, timeout, &patience.as_secs(), busy];
-        Self::FLAGS.iter().zip(values).flat_map(|(flag, value)| [flag.to_string(), value.to_string()]).collect()
+        let (load, patience) = (load.name(), patience.as_secs());
+        format!(
+            "--load {load} --link {link} --minutes {minutes} --kills {kills} --seed {seed} --timeout {timeout} \
+             --patience {patience} --busy {busy}"
+        )
     }
 
     pub(crate) fn duration(&self) -> Duration {
