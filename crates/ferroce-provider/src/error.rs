@@ -77,9 +77,9 @@ impl fmt::Display for Errno {
 /// ```
 /// use ferroce_provider::{Errno, Error};
 ///
-/// let error: Error = Errno::ENOMEM.because("the send queue is full").at_limit();
-/// assert!(error.is_limit() && error.errno() == Errno::ENOMEM);
-/// assert_eq!(error.reason(), "the send queue is full");
+/// let error: Error = Errno::ENOMEM.because("the send queue is full");
+/// assert_eq!((error.errno(), error.reason()), (Errno::ENOMEM, "the send queue is full"));
+/// assert_eq!(error.to_string(), "the send queue is full (ENOMEM)");
 /// ```
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Error {
@@ -118,12 +118,16 @@ impl Error {
     }
 
     /// Marks this as a limit that was met. Correct programs meet limits, to find them or to fill a queue.
+    ///
+    /// Internal to ferroce, whose C libraries hold back their explanation of such an error.
+    #[doc(hidden)]
     #[must_use]
     pub fn at_limit(self) -> Self {
         Self { is_limit: true, ..self }
     }
 
-    /// Whether asking for less, or asking later, may succeed. Not every provider can tell.
+    /// Whether [`at_limit`](Self::at_limit) marked it. Internal to ferroce.
+    #[doc(hidden)]
     pub fn is_limit(&self) -> bool {
         self.is_limit
     }

@@ -232,6 +232,9 @@ pub unsafe trait Provider: Send + Sync + 'static {
     }
 
     /// A first PSN for a QP, if the device must choose it so that a run can be replayed. By default it is random.
+    ///
+    /// Internal to ferroce, for its simulator.
+    #[doc(hidden)]
     fn replayable_psn(&self) -> Option<u32> {
         None
     }
