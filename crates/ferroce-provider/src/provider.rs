@@ -57,8 +57,11 @@ use crate::{
 ///   one of the same send queue) has been polled, or its QP has been reset or destroyed;
 /// - for inline data, by reading it during the post;
 ///
-/// that a request completes at most once, with its own `wr_id` and `qp_num`, in queue order; and that
-/// they make no Rust reference to registered memory, which peers and the program may change at any time.
+/// and also that
+/// - a request completes at most once, with its own `wr_id` and `qp_num`, in queue order;
+/// - the requests of a batch from [`PostError::posted`] on are never carried out, and never complete;
+/// - a descriptor, the [connection manager](Self::connection_manager)'s too, is open as long as its channel or device;
+/// - they make no Rust reference to registered memory, which peers and the program may change at any time.
 #[allow(clippy::missing_safety_doc, reason = "the trait states the contract that all methods share")]
 pub unsafe trait Provider: Send + Sync + 'static {
     /// The device's identity and limits.
@@ -91,7 +94,7 @@ pub unsafe trait Provider: Send + Sync + 'static {
     }
 
     /// Changes a region; its keys may change too. The duties are [`reg_mr`](Self::reg_mr)'s.
-    /// After a failure the region may only be deregistered.
+    /// After any failure but `EOPNOTSUPP`, the region may only be deregistered.
     unsafe fn rereg_mr(&self, _mr: MrHandle, _change: &MrChange) -> Result<Mr> {
         Err(Error::unsupported("re-registration"))
     }
