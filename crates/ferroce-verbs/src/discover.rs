@@ -63,9 +63,24 @@ impl From<OpenError> for Error {
     }
 }
 
-/// The names of the devices that libibverbs can use, in its order. There is at least one.
+/// The names of the host's devices, of which there is at least one: those that libibverbs can use, in its order, and
+/// then the kernel's others. Opening one of those tells what is in the way.
 pub fn list() -> Result<Vec<String>, OpenError> {
-    Ok(DeviceList::hardware()?.names())
+    with_unreached(DeviceList::hardware().map(|list| list.names()), kernel_devices)
+}
+
+fn with_unreached(
+    reached: Result<Vec<String>, OpenError>,
+    kernel: impl FnOnce() -> Vec<String>,
+) -> Result<Vec<String>, OpenError> {
+    match reached {
+        Ok(names) => {
+            let others = kernel().into_iter().filter(|name| !names.contains(name));
+            Ok(names.iter().cloned().chain(others).collect())
+        }
+        Err(OpenError::Unusable { devices, .. }) => Ok(devices),
+        Err(none) => Err(none),
+    }
 }
 
 /// libibverbs' devices, which stay valid while this lives. It is never empty.
@@ -149,5 +164,13 @@ mod tests {
             assert!(!error.host_has_no_device());
             assert!(error.to_string().contains("mlx5_0, mlx5_1") && error.to_string().contains(cause), "{error}");
         }
+    }
+
+    #[test]
+    fn devices_that_libibverbs_cannot_reach_are_listed_last() {
+        let kernel = || vec!["efa0".to_owned(), "mlx5_0".to_owned()];
+        assert_eq!(with_unreached(Ok(vec!["mlx5_0".into()]), kernel).unwrap(), ["mlx5_0", "efa0"]);
+        assert_eq!(with_unreached(Err(absent(None, kernel())), kernel).unwrap(), ["efa0", "mlx5_0"]);
+        assert_eq!(with_unreached(Err(OpenError::StandIn), kernel), Err(OpenError::StandIn));
     }
 }

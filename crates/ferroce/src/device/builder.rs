@@ -190,7 +190,6 @@ impl DeviceBuilder {
     /// use ferroce::{Device, DeviceKind};
     ///
     /// # include!(concat!(env!("CARGO_MANIFEST_DIR"), "/doc/env.rs"));
-    /// # if Device::list().is_err() { return Ok(()); } // a NIC that libibverbs cannot reach
     /// let devices = Device::builder().name("a").name("b").list()?;
     /// let soft = devices.iter().filter(|device| device.kind == DeviceKind::Soft);
     /// assert!(soft.map(|device| &device.name).eq(["a", "b"]));

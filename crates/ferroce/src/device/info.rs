@@ -11,7 +11,6 @@ use crate::{DeviceAttr, DeviceKind, Error, GidEntry, PortAttr, PortState, Result
 /// use ferroce::{Device, DeviceKind};
 ///
 /// # include!(concat!(env!("CARGO_MANIFEST_DIR"), "/doc/env.rs"));
-/// # if Device::list().is_err() { return Ok(()); } // a NIC that libibverbs cannot reach
 /// let soft = Device::list()?.pop().expect("the soft device comes last");
 /// assert_eq!((soft.name.as_str(), soft.kind), ("ferroce0", DeviceKind::Soft));
 /// assert_eq!(usize::from(soft.attr?.ports), soft.ports.len());
@@ -36,7 +35,6 @@ pub struct DeviceInfo {
 /// use ferroce::{Device, PortState};
 ///
 /// # include!(concat!(env!("CARGO_MANIFEST_DIR"), "/doc/env.rs"));
-/// # if Device::list().is_err() { return Ok(()); } // a NIC that libibverbs cannot reach
 /// let soft = Device::list()?.pop().expect("the soft device comes last");
 /// let port = &soft.ports[0];
 /// assert_eq!((port.number, port.attr.state), (1, PortState::Active));
@@ -84,14 +82,8 @@ impl DeviceInfo {
 
 /// The hardware that the kernel shows, usable or not.
 pub(super) fn hardware() -> Result<Vec<DeviceInfo>, OpenError> {
-    let entry = |name: &String, found| DeviceInfo::new(name, DeviceKind::Hardware, found);
-    match ferroce_verbs::list() {
-        Ok(names) => Ok(names.iter().map(|name| entry(name, survey(name))).collect()),
-        Err(ref error @ OpenError::Unusable { ref devices, .. }) => {
-            Ok(devices.iter().map(|name| entry(name, Err(open_error(error.clone())))).collect())
-        }
-        Err(error) => Err(error),
-    }
+    let entry = |name: &String| DeviceInfo::new(name, DeviceKind::Hardware, survey(name));
+    Ok(ferroce_verbs::list()?.iter().map(entry).collect())
 }
 
 fn survey(name: &str) -> Result<(DeviceAttr, Vec<PortInfo>)> {

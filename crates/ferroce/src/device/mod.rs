@@ -152,13 +152,12 @@ impl Device {
 
     /// Every device that this process could ask for: the hardware, usable or not, and then the soft device.
     ///
-    /// Fails if the kernel has devices and libibverbs is missing or finds none of them.
+    /// A device that cannot be opened, as when libibverbs is missing, has the error as its [`attr`](DeviceInfo::attr).
     ///
     /// ```
     /// use ferroce::Device;
     ///
     /// # include!(concat!(env!("CARGO_MANIFEST_DIR"), "/doc/env.rs"));
-    /// # if Device::list().is_err() { return Ok(()); } // a NIC that libibverbs cannot reach
     /// let names: Vec<_> = Device::list()?.into_iter().map(|device| device.name).collect();
     /// assert_eq!(names.last().unwrap(), "ferroce0");
     /// # Ok::<(), Box<dyn std::error::Error>>(())
