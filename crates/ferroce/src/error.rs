@@ -103,7 +103,7 @@ pub struct Rejection {
 impl Rejection {
     /// Nothing listens on that port.
     pub const NO_LISTENER: u16 = 8;
-    /// The peer's program refused, or its backlog is full.
+    /// The peer's program refused, or ended during the handshake.
     pub const BY_PROGRAM: u16 = 28;
 }
 
