@@ -102,8 +102,30 @@ pub struct Rejection {
 
 impl Rejection {
     /// Nothing listens on that port.
+    ///
+    /// ```
+    /// use ferroce::Rejection;
+    ///
+    /// # include!(concat!(env!("CARGO_MANIFEST_DIR"), "/doc/device.rs"))(|device, pd, cq, timeout| {
+    /// let error = ferroce::connect("127.0.0.1:7471").unwrap_err();
+    /// assert_eq!(error.rejection().map(|rejection| rejection.reason), Some(Rejection::NO_LISTENER));
+    /// # Ok(()) }).unwrap();
+    /// ```
     pub const NO_LISTENER: u16 = 8;
     /// The peer's program refused, or ended during the handshake.
+    ///
+    /// ```
+    /// use std::thread;
+    /// use ferroce::{Listener, Rejection};
+    ///
+    /// # include!(concat!(env!("CARGO_MANIFEST_DIR"), "/doc/device.rs"))(|device, pd, cq, timeout| {
+    /// let mut listener = Listener::bind("127.0.0.1:7471")?;
+    /// let client = thread::spawn(|| ferroce::connect("127.0.0.1:7471"));
+    /// drop(listener.request(timeout)?); // refuses too
+    /// let error = client.join().unwrap().unwrap_err();
+    /// assert_eq!(error.rejection().map(|rejection| rejection.reason), Some(Rejection::BY_PROGRAM));
+    /// # Ok(()) }).unwrap();
+    /// ```
     pub const BY_PROGRAM: u16 = 28;
 }
 

@@ -34,6 +34,14 @@ pub struct RemoteRegion {
 
 impl RemoteRegion {
     /// The length of [`to_bytes`](Self::to_bytes).
+    ///
+    /// ```
+    /// use ferroce::RemoteRegion;
+    ///
+    /// let regions = [RemoteRegion::new(0x1000, 64, 0x2a), RemoteRegion::new(0x8000, 64, 0x2b)];
+    /// let message = regions.map(|region| region.to_bytes()).concat();
+    /// assert_eq!(RemoteRegion::from_bytes(&message[RemoteRegion::LEN..]).unwrap(), regions[1]);
+    /// ```
     pub const LEN: usize = 24;
 
     /// A region as some other program described it.

@@ -52,6 +52,18 @@ pub struct Endpoint {
 
 impl Endpoint {
     /// The length of [`to_bytes`](Self::to_bytes).
+    ///
+    /// ```
+    /// use std::io::Read;
+    /// use ferroce::Endpoint;
+    ///
+    /// # include!(concat!(env!("CARGO_MANIFEST_DIR"), "/doc/pair.rs"))(|pd, qp, cq, peer, peer_cq, timeout| {
+    /// # let mut stream = &peer.endpoint().to_bytes()[..];
+    /// let mut bytes = [0; Endpoint::LEN];
+    /// stream.read_exact(&mut bytes)?; // from the peer, over TCP, say
+    /// assert_eq!(Endpoint::from_bytes(&bytes)?, peer.endpoint());
+    /// # Ok(()) }).unwrap();
+    /// ```
     pub const LEN: usize = 56;
 
     /// A RoCE v2 endpoint with an MTU of 1024, one READ at a time in each direction, and no bound on inline data.

@@ -49,6 +49,15 @@ mod sealed {
 /// ```
 pub trait Transport: sealed::Sealed {
     /// The same as a value.
+    ///
+    /// ```
+    /// use ferroce::{QpType, Transport, Ud};
+    ///
+    /// fn max_message<T: Transport>(mtu: u32) -> u32 {
+    ///     if T::QP_TYPE == QpType::Ud { mtu } else { 1 << 30 }
+    /// }
+    /// assert_eq!(max_message::<Ud>(1024), 1024);
+    /// ```
     const QP_TYPE: QpType;
 }
 
