@@ -15,6 +15,8 @@ const IPV4_SOURCE: u32 = IP_HEADER + 12;
 const IPV6_SOURCE: u32 = IP_HEADER + 8;
 /// Cells 0 to 3 hold an IPv6 source.
 const INTERFACE_CELL: u32 = 4;
+/// Linux lets an IPv6 datagram have a source with this prefix, and the socket reports it just as it does an IPv4 one.
+const IPV4_MAPPED: [u32; 3] = [0, 0, 0xffff];
 
 pub(super) fn against_forgery(addresses: &[Address]) -> Program {
     let mut program = Program::default();
@@ -34,15 +36,20 @@ pub(super) fn against_forgery(addresses: &[Address]) -> Program {
     for cell in 0..4 {
         program.load_word(IPV6_SOURCE + 4 * cell).store(cell);
     }
+    drop_if_cells_are(&mut program, &IPV4_MAPPED);
     for address in addresses {
         let IpAddr::V6(ip) = address.ip else { continue };
         let mut values: Vec<_> = (0..4).map(|cell| (ip.to_bits() >> (96 - 32 * cell)) as u32).collect();
         values.extend(is_scoped(address.ip).then_some(address.ifindex));
-        for (cell, &value) in values.iter().enumerate() {
-            program.recall(cell as u32).skip_unless(value, 2 * (values.len() - cell) as u8 - 1);
-        }
-        program.return_value(DROP);
+        drop_if_cells_are(&mut program, &values);
     }
     program.return_value(KEEP);
     program
+}
+
+fn drop_if_cells_are(program: &mut Program, values: &[u32]) {
+    for (cell, &value) in values.iter().enumerate() {
+        program.recall(cell as u32).skip_unless(value, 2 * (values.len() - cell) as u8 - 1);
+    }
+    program.return_value(DROP);
 }

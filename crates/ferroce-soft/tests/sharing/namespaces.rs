@@ -1,14 +1,15 @@
 //! Hosts that are network namespaces, in a user namespace so that no privilege is needed.
 
-use std::net::{IpAddr, UdpSocket};
+use std::net::{IpAddr, SocketAddr, UdpSocket};
 use std::process::Command;
 use std::{env, thread};
 
 use ferroce_engine::{Link, Payload, Route};
 use ferroce_provider::{Errno, EventKind, Mtu, PortState};
 use ferroce_soft::Config;
-use ferroce_wire::{Headers, MULTICAST_QPN, Opcode, icrc};
+use ferroce_wire::{Headers, MULTICAST_QPN, Opcode, UDP_PORT, grh, icrc};
 use nix::sched::{CloneFlags, unshare};
+use socket2::{Domain, Socket, Type};
 
 use crate::node::{Node, ROUTE, namespace, run_until};
 use crate::{CHILD, is_child, this_test};
@@ -141,7 +142,7 @@ fn another_host_that_uses_our_address_is_not_taken_for_us() {
     run_until(&mut nodes, |nodes| ["10.1.0.1", "2001:db8:1::1"].iter().all(|at| nodes[0].rx.port().is_local(ip(at))));
 
     for (count, (socket, (ours, _))) in (1..).zip(sockets.iter().zip(PAIRS[..2].iter().cycle())) {
-        let (mut packet, to) = ([0; 24], (ip(ours), ferroce_wire::UDP_PORT).into());
+        let (mut packet, to) = ([0; 24], (ip(ours), UDP_PORT).into());
         Headers::new(Opcode::UD_SEND_ONLY, nodes[0].qp(), 0).emit(0, &mut packet);
         icrc::Flow::new(socket.local_addr().unwrap(), to).seal(0, &mut packet);
         socket.send_to(&packet, to).unwrap();
@@ -149,6 +150,26 @@ fn another_host_that_uses_our_address_is_not_taken_for_us() {
     }
     let drops = nodes[0].rx.drops();
     assert_eq!((nodes[0].got.len(), drops.closed, drops.kernel), (0, 2, 2));
+}
+
+#[test]
+fn an_ipv6_packet_does_not_pass_for_one_from_our_ipv4_address() {
+    if !is_isolated() {
+        return;
+    }
+    let raw = other_host(|| Socket::new(Domain::IPV6, Type::RAW, Some(libc::IPPROTO_RAW.into())).unwrap());
+    let (mut nodes, ours) = ([node(None)], ip("2001:db8::1"));
+    // The last is honest. Once it has been refused, the others have been dealt with.
+    for source in ["::ffff:127.0.0.1", "::ffff:10.0.0.1", "2001:db8::2"].map(ip) {
+        let mut packet = [0; 24];
+        Headers::new(Opcode::UD_SEND_ONLY, nodes[0].qp(), 0).emit(0, &mut packet);
+        icrc::Flow::new((source, UDP_PORT).into(), (ours, UDP_PORT).into()).seal(0, &mut packet);
+        let udp = [UDP_PORT, UDP_PORT, 8 + packet.len() as u16, 0].map(u16::to_be_bytes);
+        let datagram = [&grh::build(source, ours, 0, 64, packet.len())[..], udp.as_flattened(), &packet].concat();
+        raw.send_to(&datagram, &SocketAddr::new(ours, 0).into()).unwrap();
+    }
+    run_until(&mut nodes, |nodes| nodes[0].rx.drops().closed == 1);
+    assert_eq!(nodes[0].got.len(), 0);
 }
 
 #[test]
