@@ -1,5 +1,6 @@
 //! The program's memory, as the engine reaches it.
 
+use std::hash::Hash;
 use std::ops::Range;
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
 
@@ -8,6 +9,7 @@ pub use ferroce_engine::check_memory;
 use ferroce_engine::{Fault, Memory, Time};
 use ferroce_provider::{Access, Errno, MrInit, Result};
 use ferroce_wire::icrc::Icrc;
+use rustc_hash::FxHashMap;
 
 use crate::lock;
 use crate::strict::Stage;
@@ -114,6 +116,17 @@ pub fn check_pinnable(region: &MrInit) -> Result<()> {
     ferroce_dma::check_mapped(region.addr, region.length, region.access.intersects(writes)).map_err(|unmapped| {
         Errno::EFAULT.because(format!("cannot register {} bytes at {:#x}: {unmapped}", region.length, region.addr))
     })
+}
+
+/// Fails if a collection that holds `len` of `T` is full, and there is no memory for it to grow.
+pub(crate) fn check_growth<T>(len: usize, capacity: usize) -> Result<()> {
+    // A hash table doubles, and removals can leave it full with less than half of its places in use.
+    if len < capacity { Ok(()) } else { check_memory(5 * len * (size_of::<T>() + 1)) }
+}
+
+/// Lets `map` take one more entry without allocating.
+pub(crate) fn make_room_in_map<K: Eq + Hash, V>(map: &mut FxHashMap<K, V>) -> Result<()> {
+    check_growth::<(K, V)>(map.len(), map.capacity()).map(|()| map.reserve(1))
 }
 
 pub(crate) fn page_size() -> u64 {

@@ -24,8 +24,9 @@ pub(crate) use self::frame::overhead;
 use self::frame::{Framer, Witness};
 use crate::fault::{Draft, Sink};
 use crate::findings::{self, Severity};
+use crate::memory::check_growth;
 
-/// The most flows remembered. Beyond it they are learnt again.
+/// The most flows remembered. Beyond it, or without memory for more, they are learnt again.
 const MOST_FLOWS: usize = 1 << 20;
 
 pub(crate) struct Capture {
@@ -54,14 +55,13 @@ impl Capture {
         if self.recorded.contains(&flow) {
             return;
         }
-        if self.recorded.len() >= MOST_FLOWS {
-            self.recorded.clear();
-        }
         file.read_on(|frame| {
             // Only a multicast packet can come to us after another receiver has written it.
             let seen =
                 frame::parse(frame).filter(|seen| seen.witness == Witness::Sender || seen.destination.is_multicast());
-            self.recorded.extend(seen.map(|seen| flow_of(seen.source, seen.destination, &seen.packet)));
+            if let Some(seen) = seen {
+                remember(&mut self.recorded, flow_of(seen.source, seen.destination, &seen.packet));
+            }
         });
         if !self.recorded.contains(&flow) {
             let draft = Draft { headers: &packet.headers, payload: Payload::Bytes(packet.payload), flip: None };
@@ -78,6 +78,15 @@ impl Capture {
         }
         draft.damage(self.framer.packet_mut());
         Ok(())
+    }
+}
+
+fn remember(flows: &mut FxHashSet<u64>, flow: u64) {
+    if !flows.contains(&flow) {
+        if flows.len() == MOST_FLOWS || check_growth::<u64>(flows.len(), flows.capacity()).is_err() {
+            flows.clear();
+        }
+        flows.insert(flow);
     }
 }
 

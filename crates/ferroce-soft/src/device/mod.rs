@@ -17,6 +17,7 @@ use ferroce_provider::{
 };
 
 use self::handles::{Cq, channel, cq, free_handle, into_handle};
+use self::strictly::post_send_strictly;
 use crate::fault::Call;
 use crate::mailboxes::{AsyncQueue, Channel, Mailbox};
 use crate::memory::check_pinnable;
@@ -40,10 +41,6 @@ pub struct SoftDevice {
 
 fn none_posted(error: Error) -> PostError {
     PostError { posted: 0, error }
-}
-
-fn accepted<'a, T>(requests: &'a [T], outcome: &Result<(), PostError>) -> &'a [T] {
-    outcome.as_ref().map_or_else(|error| &requests[..error.posted], |()| requests)
 }
 
 impl SoftDevice {
@@ -74,9 +71,13 @@ impl SoftDevice {
         _ = self.nic.quietly(|_| ());
     }
 
-    /// Runs a verb that sends nothing, unless a scripted fault makes it fail.
+    /// Runs a verb that makes something and sends nothing, unless a scripted fault makes it fail.
     fn scripted<T>(&self, call: Call, verb: impl FnOnce(&mut Nic) -> Result<T>) -> Result<T> {
-        self.nic.quietly(|nic| nic.on_call(call, None).and_then(|()| verb(nic)))?
+        self.nic.quietly(|nic| {
+            nic.on_call(call, None)?;
+            nic.make_room()?;
+            verb(nic)
+        })?
     }
 
     /// Makes an object that has events. `create` gets the `context` to give the engine.
@@ -265,11 +266,10 @@ unsafe impl Provider for SoftDevice {
     unsafe fn post_send(&self, qp: QpHandle, requests: &[SendWr<'_>]) -> Result<(), PostError> {
         let post = |nic: &mut Nic, now| {
             nic.on_call(Call::PostSend, Some(qp)).map_err(none_posted)?;
-            let outcome = nic.engine.post_send(now, qp, requests);
-            if let Some(strict) = nic.strict.get() {
-                strict.post_send(&nic.engine, qp, accepted(requests, &outcome));
+            match nic.strict.get() {
+                Some(strict) => post_send_strictly(strict, &mut nic.engine, now, qp, requests),
+                None => nic.engine.post_send(now, qp, requests),
             }
-            outcome
         };
         self.nic.with(post).map_err(none_posted)?
     }

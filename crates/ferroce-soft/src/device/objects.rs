@@ -4,11 +4,11 @@ use std::sync::Arc;
 
 use ferroce_engine::{CompletionRing, Event, Time};
 use ferroce_provider::{
-    CqHandle, CqInit, Mr, MrChange, MrHandle, MrInit, PdHandle, Qp, QpAttr, QpHandle, QpInit, QpType, Result, SrqAttr,
-    SrqHandle, SrqInit,
+    CqHandle, CqInit, Mr, MrChange, MrHandle, MrInit, PdHandle, Qp, QpAttr, QpHandle, QpInit, QpState, QpType, Result,
+    SrqAttr, SrqHandle, SrqInit,
 };
 
-use crate::fault::Call;
+use crate::fault::{Call, Injector};
 use crate::host::{Topic, slot_of};
 use crate::memory::check_pinnable;
 use crate::nic::{self, Nic};
@@ -22,6 +22,12 @@ impl Nic {
         }
     }
 
+    /// Grows the tables that stand beside the engine's, while the verb that adds to them can still be refused.
+    pub(super) fn make_room(&mut self) -> Result<()> {
+        self.strict.get().map_or(Ok(()), Strict::make_room)?;
+        self.tx.injector().map_or(Ok(()), Injector::make_room)
+    }
+
     pub(super) fn reg_mr(&mut self, pd: PdHandle, init: &MrInit, pinnable: Result<()>) -> Result<Mr> {
         let span = self.engine.check_region(*init)?;
         self.pins.check("this region", Pins::of_region(&span))?;
@@ -32,6 +38,7 @@ impl Nic {
     }
 
     pub(super) fn rereg_mr(&mut self, old: MrHandle, change: &MrChange) -> Result<Mr> {
+        self.make_room()?;
         let mut changed = None;
         let mr = self.engine.rereg_mr(old, change, |span| {
             changed = Some(*span);
@@ -106,6 +113,9 @@ impl Nic {
 
     pub(super) fn modify_qp(&mut self, now: Time, qp: QpHandle, attr: &QpAttr) -> Result<()> {
         self.on_call(Call::ModifyQp, Some(qp))?;
+        if attr.state == Some(QpState::Rtr) {
+            self.make_room()?;
+        }
         self.settle_ack(qp);
         self.engine.modify_qp(now, qp, attr, |av| nic::resolve(self.rx.port(), av))?;
         self.on_qp_modified(qp, attr);

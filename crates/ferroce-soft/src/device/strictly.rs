@@ -1,11 +1,30 @@
 //! The data path of a strict device, where it is another. Even a poll takes the lock.
 
-use ferroce_provider::{PostError, RecvWr, Result, WorkCompletion};
+use ferroce_engine::Time;
+use ferroce_provider::{PostError, QpHandle, RecvWr, Result, SendWr, WorkCompletion};
 
 use super::handles::Cq;
-use super::{SoftDevice, accepted};
+use super::{SoftDevice, none_posted};
 use crate::nic::Nic;
-use crate::strict::ReceiveQueue;
+use crate::strict::{Engine, ReceiveQueue, Strict};
+
+fn accepted<'a, T>(requests: &'a [T], outcome: &Result<(), PostError>) -> &'a [T] {
+    outcome.as_ref().map_or_else(|error| &requests[..error.posted], |()| requests)
+}
+
+#[cold]
+pub(super) fn post_send_strictly(
+    strict: &mut Strict,
+    engine: &mut Engine,
+    now: Time,
+    qp: QpHandle,
+    requests: &[SendWr<'_>],
+) -> Result<(), PostError> {
+    strict.check_memory_for(qp, requests).map_err(none_posted)?;
+    let outcome = engine.post_send(now, qp, requests);
+    strict.post_send(engine, qp, accepted(requests, &outcome));
+    outcome
+}
 
 impl SoftDevice {
     #[cold]

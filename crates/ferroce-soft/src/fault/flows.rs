@@ -7,13 +7,14 @@
 use std::net::IpAddr;
 
 use ferroce_engine::{Payload, Route};
-use ferroce_provider::{Qp, QpAttr, QpHandle, QpState};
+use ferroce_provider::{Qp, QpAttr, QpHandle, QpState, Result};
 use ferroce_wire::cm::{self, Mad, Message};
 use ferroce_wire::{Headers, Kind, Syndrome, Transport};
 use rustc_hash::FxHashMap;
 
 use super::fate::mix;
 use crate::config::script::Class;
+use crate::memory::make_room_in_map;
 
 /// How many PSNs a flow may fall behind. From twice as many on, a new PSN would look like an old one.
 const LONGEST_LAG: u64 = 1 << 22;
@@ -169,6 +170,11 @@ impl Flows {
                 Sender::new(None, [self.created, 0])
             }
         })
+    }
+
+    pub(super) fn make_room(&mut self) -> Result<()> {
+        make_room_in_map(&mut self.qps)?;
+        make_room_in_map(&mut self.senders)
     }
 
     pub(super) fn on_create(&mut self, qp: &Qp) {

@@ -103,6 +103,11 @@ impl Injector {
         }
     }
 
+    /// Comes before a QP is made or connected, so that its record needs no table to grow.
+    pub(crate) fn make_room(&mut self) -> Result<()> {
+        self.flows.make_room()
+    }
+
     #[inline]
     pub(crate) fn has_room(&self) -> bool {
         self.is_parting || self.line.has_room() && self.throttle.as_ref().is_none_or(Throttle::is_open)

@@ -7,7 +7,7 @@ use nix::sys::resource::{Resource, getrlimit};
 use rustc_hash::FxHashMap;
 
 use super::Parsed;
-use crate::memory::page_size;
+use crate::memory::{make_room_in_map, page_size};
 
 const UNITS: [(&str, u32); 5] = [("TiB", 40), ("GiB", 30), ("MiB", 20), ("KiB", 10), ("B", 0)];
 
@@ -119,8 +119,11 @@ impl Pins {
         u64::from(attr.max_wr) * (u64::from(attr.max_sge) + 1) * 16
     }
 
-    /// Refuses `bytes` more, on top of all that is pinned.
-    pub(crate) fn check(&self, what: &str, bytes: u64) -> Result<()> {
+    /// Refuses `bytes` more, on top of all that is pinned, or makes room to [`set`](Self::set) them.
+    pub(crate) fn check(&mut self, what: &str, bytes: u64) -> Result<()> {
+        if self.limit != Memlock::Unlimited {
+            make_room_in_map(&mut self.objects)?;
+        }
         let (limit, bytes) = (self.limit.bytes(), whole_pages(bytes));
         if bytes == 0 || self.total.saturating_add(bytes) <= limit {
             return Ok(());

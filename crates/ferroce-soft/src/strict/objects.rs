@@ -1,12 +1,13 @@
 //! The life of CQs, QPs, SRQs and regions. Each call follows the engine's of the same name, if that has succeeded.
 
 use ferroce_engine::Time;
-use ferroce_provider::{CqHandle, Mr, MrHandle, MrInit, QpHandle, QpInit, QpState, QpType, SrqHandle};
+use ferroce_provider::{CqHandle, Mr, MrHandle, MrInit, QpHandle, QpInit, QpState, QpType, Result, SrqHandle};
 use rustc_hash::FxHashMap;
 
 use super::sends::Sends;
 use super::terms::{Agreement, RNR_FOR_EVER, Terms};
 use super::{Engine, Strict, violation};
+use crate::memory::make_room_in_map;
 
 pub(super) struct Cq {
     /// Its mailbox.
@@ -61,6 +62,15 @@ impl Qp {
 pub(super) type Srq = FxHashMap<CqHandle, usize>;
 
 impl Strict {
+    /// Comes before the engine makes an object, so that its record needs no table to grow.
+    pub(crate) fn make_room(&mut self) -> Result<()> {
+        make_room_in_map(&mut self.cqs)?;
+        make_room_in_map(&mut self.qps)?;
+        make_room_in_map(&mut self.by_qp_num)?;
+        make_room_in_map(&mut self.srqs)?;
+        self.regions.make_room()
+    }
+
     pub(crate) fn create_cq(&mut self, cq: CqHandle, address: u64, capacity: u32, timestamps: bool) {
         let record = Cq { address, capacity, timestamps, sends: 0, receives: 0, srqs: Vec::new(), reported: false };
         self.cqs.insert(cq, record);

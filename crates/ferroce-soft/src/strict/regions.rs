@@ -7,13 +7,13 @@
 use std::ops::Range;
 use std::ptr;
 
-use ferroce_provider::{Access, Mr, MrHandle, MrInit};
+use ferroce_provider::{Access, Mr, MrHandle, MrInit, Result};
 use nix::errno::Errno;
 use nix::sys::resource::{Resource, getrlimit};
 use rustc_hash::FxHashMap;
 
 use super::{Engine, violation};
-use crate::memory::page_size;
+use crate::memory::{make_room_in_map, page_size};
 
 /// Each locked page splits a mapping, of which a process can have only so many.
 const MAX_LOCKED: u64 = 1024;
@@ -71,6 +71,12 @@ pub(super) struct Regions {
 }
 
 impl Regions {
+    pub(super) fn make_room(&mut self) -> Result<()> {
+        make_room_in_map(&mut self.by_handle)?;
+        make_room_in_map(&mut self.by_key)?;
+        make_room_in_map(&mut self.locks)
+    }
+
     pub(super) fn insert(&mut self, mr: &Mr, span: MrInit) {
         let mut region = Region { key: mr.lkey, span, lock: None, reported: false };
         region.lock = region.is_pinned().then(|| self.lock(region.first_page())).flatten();

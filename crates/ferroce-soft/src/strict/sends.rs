@@ -6,7 +6,8 @@
 use std::collections::VecDeque;
 use std::ops::Range;
 
-use ferroce_provider::{SendFlags, SendOp, SendWr, WcOpcode};
+use ferroce_engine::check_memory;
+use ferroce_provider::{Result, SendFlags, SendOp, SendWr, WcOpcode};
 use ferroce_wire::icrc::Icrc;
 
 use super::regions::Regions;
@@ -95,6 +96,14 @@ impl Sends {
 
     pub(super) fn is_empty(&self) -> bool {
         self.requests.is_empty()
+    }
+
+    /// Fails unless there is memory to [`post`](Self::post) them all.
+    pub(super) fn check_memory_for(&self, requests: &[SendWr<'_>]) -> Result<()> {
+        let len = self.requests.len() + requests.len();
+        let queue = if len > self.requests.capacity() { 3 * len * size_of::<Request>() } else { 0 };
+        let pieces: usize = requests.iter().map(|request| request.sg_list.len().next_power_of_two().max(4)).sum();
+        check_memory(queue + pieces * size_of::<(u32, Range<u64>)>())
     }
 
     /// Adds requests that the engine has accepted.

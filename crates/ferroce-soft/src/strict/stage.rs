@@ -8,7 +8,9 @@ use std::collections::VecDeque;
 use std::ops::Range;
 use std::time::Duration;
 
-use ferroce_engine::{Fault, Time};
+use ferroce_engine::{Fault, Time, check_memory};
+
+use crate::memory::check_growth;
 
 /// Longer than the sender's completion is held, so that a WRITE is complete there before it is visible here.
 pub(super) const HOLD: Duration = Duration::from_millis(2);
@@ -16,7 +18,7 @@ pub(super) const HOLD: Duration = Duration::from_millis(2);
 /// Beyond this, the oldest data is placed early.
 const MAX_BYTES: usize = 4 << 20;
 
-/// How many runs of placed bytes are remembered.
+/// How many runs of placed bytes are remembered, if there is memory for them.
 const HISTORY: usize = 1 << 16;
 
 struct Write {
@@ -62,7 +64,9 @@ impl Stage {
     ) -> Result<(), Fault> {
         // A fault must reach the engine now, while it can still refuse the request.
         let can_land = || !bytes.is_empty() && is_writable(addr) && is_writable(addr + bytes.len() as u64 - 1);
-        let Some(arrived) = self.holding.filter(|_| can_land()) else {
+        let has_memory =
+            || check_growth::<Write>(self.writes.len(), self.writes.capacity()).and(check_memory(bytes.len())).is_ok();
+        let Some(arrived) = self.holding.filter(|_| can_land() && has_memory()) else {
             self.place_until(Time::NEVER, &place);
             return self.record(addr, bytes.len(), place(addr, bytes));
         };
@@ -97,7 +101,8 @@ impl Stage {
         match self.history.back_mut() {
             Some(last) if last.end == addr && self.marked < self.runs => last.end = end,
             _ => {
-                if self.history.len() == HISTORY {
+                let len = self.history.len();
+                if len == HISTORY || check_growth::<Range<u64>>(len, self.history.capacity()).is_err() {
                     self.history.pop_front();
                 }
                 self.history.push_back(addr..end);

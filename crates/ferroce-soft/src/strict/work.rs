@@ -23,6 +23,11 @@ pub(crate) enum ReceiveQueue {
 }
 
 impl Strict {
+    /// Comes before the engine's `post_send`, since what that accepts has to be recorded.
+    pub(crate) fn check_memory_for(&self, qp: QpHandle, requests: &[SendWr<'_>]) -> Result<()> {
+        self.qps.get(&qp).map_or(Ok(()), |qp| qp.sends.check_memory_for(requests))
+    }
+
     pub(crate) fn post_send(&mut self, engine: &Engine, handle: QpHandle, requests: &[SendWr<'_>]) {
         let Some(qp) = self.qps.get_mut(&handle) else { return };
         qp.agreement.on_post();

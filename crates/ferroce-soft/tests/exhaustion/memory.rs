@@ -5,6 +5,7 @@ use std::fs;
 use ferroce_provider::cm::PortSpace;
 use ferroce_provider::*;
 use ferroce_soft::SoftDevice;
+use ferroce_soft::memory::check_memory;
 use nix::sys::resource::Resource::RLIMIT_AS;
 
 use crate::fixture::Pair;
@@ -93,5 +94,49 @@ fn objects_of_every_kind_are_refused_before_the_last_memory_is_gone() {
             assert_names(&error, Errno::ENOMEM, "ulimit -v");
             make().unwrap();
         }
+    });
+}
+
+#[test]
+fn an_object_is_refused_if_the_records_of_options_cannot_grow() {
+    alone(|| {
+        let pair = Pair::new(4096, &[("strict", "on"), ("memlock", "1TiB"), ("fault", "drop@cnp:1")]);
+        let Pair { device, pd, a, .. } = &pair;
+        let qp = QpInit::new(QpType::Rc, a.cq, a.cq, QpCaps::default());
+        let kinds: [&dyn Fn() -> Result<()>; 3] = unsafe {
+            [
+                &|| device.reg_mr(*pd, &MrInit::new(a.addr, 1, Access::empty())).map(drop),
+                &|| device.create_cq(&CqInit::new(1)).map(drop),
+                &|| device.create_qp(*pd, &qp).map(drop),
+            ]
+        };
+        for make in kinds {
+            // Each gets the least room in which it is not refused.
+            let (mut made, mut kib) = (0, 0);
+            while made < 4000 {
+                let outcomes = std::iter::repeat_with(make).take(4000 - made);
+                let more = with_room(kib, || outcomes.take_while(Result::is_ok).count());
+                (made, kib) = (made + more, if more == 0 { kib + 16 } else { 0 });
+            }
+        }
+        assert_works(&pair, 1);
+    });
+}
+
+#[test]
+fn a_strict_device_refuses_a_send_that_it_could_not_record() {
+    alone(|| {
+        let pair = Pair::new(4096, &[("strict", "on")]);
+        let Pair { device, a, b, .. } = &pair;
+        let (sg_list, mut hoard) = ([a.sge(0, 8)], Vec::with_capacity(4096));
+        let requests = [SendWr::new(1, SendOp::Write(b.remote(0)), &sg_list, SendFlags::SIGNALED)];
+        let outcome = with_room(0, || {
+            while check_memory(0).is_ok() {
+                hoard.push(vec![0_u8; 16 << 10]);
+            }
+            unsafe { device.post_send(a.qp.handle, &requests) }
+        });
+        assert_names(&outcome.unwrap_err().error, Errno::ENOMEM, "ulimit -v");
+        assert_works(&pair, 1);
     });
 }
