@@ -23,11 +23,8 @@ use values::{items, keyword, tidy};
 use crate::profile::{Memlock, Profile};
 use crate::transport::{Cc, LineRate, Recovery};
 
-/// The UDP port that RoCE v2 is assigned.
-pub const ROCE_PORT: u16 = 4791;
-
 /// The device's name unless another is given.
-pub const DEFAULT_NAME: &str = "ferroce0";
+const DEFAULT_NAME: &str = "ferroce0";
 
 /// What is wrong with a value, and what would be right.
 type Parsed<T = ()> = std::result::Result<T, String>;
@@ -83,7 +80,7 @@ impl Default for Config {
         Self {
             link: LinkKind::Auto,
             net: None,
-            port: ROCE_PORT,
+            port: ferroce_wire::UDP_PORT,
             offload: true,
             fault: Faults::default(),
             seed: None,

@@ -7,7 +7,6 @@ use ferroce_engine::Route;
 use ferroce_provider::{Errno, Error, GidEntry, GlobalRoute, Result};
 
 use super::{Port, is_scoped};
-use crate::config::ROCE_PORT;
 
 impl Port {
     /// The entry to send to `destination` from.
@@ -116,6 +115,6 @@ impl Port {
 fn routed_source(destination: IpAddr) -> io::Result<IpAddr> {
     let any: IpAddr = if destination.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() };
     let socket = UdpSocket::bind((any, 0))?;
-    socket.connect((destination, ROCE_PORT))?;
+    socket.connect((destination, ferroce_wire::UDP_PORT))?;
     Ok(socket.local_addr()?.ip())
 }

@@ -76,7 +76,7 @@ impl Nic {
             Notice::Packet(route, packet) => intake.take(route, packet),
             Notice::Ring(message) => intake.tx.carriers.on_ring_message(rings, message),
             Notice::ProcessExited(slot) => exited.push(slot),
-            Notice::Told { topic: Topic::Strict, bytes, .. } => intake.strict.on_told(intake.engine, bytes),
+            Notice::Told { topic: Topic::Strict, bytes, .. } => intake.strict.on_told(bytes),
             Notice::Told { slot, topic: Topic::Explanation, bytes } => inbox.receive(slot, bytes),
             Notice::Told { .. } => {}
             Notice::PortChanged(kind) => mailboxes.broadcast(kind, PORT.into()),

@@ -157,7 +157,7 @@ impl Checks {
     }
 
     /// Takes what another process of the host says of one of its QPs.
-    pub(crate) fn on_told(&mut self, _engine: &Engine, bytes: &[u8]) {
+    pub(crate) fn on_told(&mut self, bytes: &[u8]) {
         if let (Some(strict), Some(terms)) = (self.get(), Terms::decode(bytes)) {
             strict.on_told(terms);
         }

@@ -11,7 +11,6 @@ use nix::unistd::geteuid;
 use socket2::{Domain, Socket, Type};
 
 use super::sys::set_option;
-use crate::config::ROCE_PORT;
 use crate::fork::Guarded;
 
 /// What each socket buffer asks for. The kernel lowers it to `net.core.rmem_max` or `wmem_max`.
@@ -103,7 +102,7 @@ fn holder(port: u16) -> Option<u32> {
 }
 
 fn taken(port: u16) -> Error {
-    let soft_roce = port == ROCE_PORT && Path::new("/sys/module/rdma_rxe").exists();
+    let soft_roce = port == ferroce_wire::UDP_PORT && Path::new("/sys/module/rdma_rxe").exists();
     let (by, remedy) = match holder(port) {
         Some(0) if soft_roce => (
             "the kernel's Soft-RoCE".to_owned(),
