@@ -284,6 +284,9 @@ impl Exposed {
     /// ```
     pub fn reregister(&mut self, pd: &Pd, len: usize, access: Access) -> Result<()> {
         let region = self.sole()?;
+        if access.contains(Access::ZERO_BASED) && (region.iova, region.len) != (0, len) {
+            return Err(Error::invalid("ZERO_BASED can be kept at the same length, but only a new region can get it"));
+        }
         let access = Self::rights(access);
         let (limit, writable) = match &*region.backing {
             Backing::Anonymous(map) => (map.len(), true),

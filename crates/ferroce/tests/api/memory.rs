@@ -130,6 +130,7 @@ fn rights_can_be_widened_and_then_revoked() {
     fails(exposed.reregister(&pd, 32, Access::REMOTE_WRITE), Errno::EBUSY, "span");
     drop(span);
     fails(exposed.reregister(&pd, 65, Access::REMOTE_WRITE), Errno::EINVAL, "64 bytes");
+    fails(exposed.reregister(&pd, 64, Access::ZERO_BASED), Errno::EINVAL, "ZERO_BASED");
     exposed.reregister(&pd, 32, Access::REMOTE_WRITE).unwrap();
 
     let remote = exposed.remote();
