@@ -25,7 +25,7 @@ use crate::nic::{self, Nic};
 use crate::profile::Profile;
 use crate::progress::Running;
 use crate::strict::ReceiveQueue;
-use crate::{Config, cm, identity};
+use crate::{Config, cm, findings, identity};
 
 /// An open soft device.
 ///
@@ -46,6 +46,7 @@ fn none_posted(error: Error) -> PostError {
 impl SoftDevice {
     /// Opens the device, which is called `name` in its attributes.
     pub fn open(config: &Config, name: &str) -> Result<Self> {
+        findings::is_quiet();
         let (nic, events) = (Running::get(config)?, Arc::new(AsyncQueue::new()?));
         let attr = nic.quietly(|nic| {
             nic.mailboxes.add_device(&events);

@@ -8,7 +8,7 @@ pub mod journal;
 mod process;
 
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Mutex, MutexGuard};
+use std::sync::{Mutex, MutexGuard, OnceLock};
 
 pub use exit::lock_at_exit;
 pub use ferroce_provider::{Finding, Severity};
@@ -84,10 +84,15 @@ fn log(finding: &Finding) {
 
 /// Whether findings of this severity go to standard error.
 pub fn is_printed(severity: Severity) -> bool {
-    let quiet = std::env::var(QUIET_VARIABLE).is_ok_and(|value| is_on(&value));
     // A Rust program finds an error's explanation in the error, and the rest in its log if it keeps one.
     let unheard = severity != Severity::Error && !tracing::dispatcher::has_been_set();
-    severity == Severity::Violation || !quiet && (unheard || PRINT_ALL.load(Ordering::Relaxed))
+    severity == Severity::Violation || !is_quiet() && (unheard || PRINT_ALL.load(Ordering::Relaxed))
+}
+
+/// Reads the environment once. Opening a device sees to that, as its thread would race with the program's `setenv`.
+pub(crate) fn is_quiet() -> bool {
+    static QUIET: OnceLock<bool> = OnceLock::new();
+    *QUIET.get_or_init(|| std::env::var(QUIET_VARIABLE).is_ok_and(|value| is_on(&value)))
 }
 
 fn is_on(value: &str) -> bool {
