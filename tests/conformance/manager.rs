@@ -46,11 +46,16 @@ struct End {
 
 impl Drop for End {
     fn drop(&mut self) {
-        let _ = (self.cm.destroy_id(self.id), self.cm.destroy_channel(self.channel));
+        let _ = (self.cm.destroy_id(self.id), self.destroy_channel(self.channel));
     }
 }
 
 impl End {
+    fn destroy_channel(&self, channel: CmChannel) -> ferroce::raw::Result<()> {
+        // SAFETY: no case keeps a channel's descriptor.
+        unsafe { self.cm.destroy_channel(channel) }
+    }
+
     fn new(side: &Side, space: PortSpace) -> Result<Self> {
         let cm = side.device.as_raw().connection_manager()?;
         let channel = cm.create_channel()?;
@@ -300,9 +305,9 @@ fn events_follow_a_migrated_identifier(a: &mut Side, b: &mut Side) -> Result<()>
     end.cm.resolve_addr(end.id, None, (b.ipv4()?, 7471).into(), PATIENCE)?;
     rig::sleep(MOMENT);
     let old = std::mem::replace(&mut end.channel, end.cm.create_channel()?);
-    refused(end.cm.destroy_channel(old), Errno::EBUSY, "identifier");
+    refused(end.destroy_channel(old), Errno::EBUSY, "identifier");
     end.cm.migrate_id(end.id, end.channel)?;
-    end.cm.destroy_channel(old)?;
+    end.destroy_channel(old)?;
     end.gets(Kind::AddrResolved).map(drop)
 }
 

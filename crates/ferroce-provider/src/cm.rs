@@ -254,12 +254,19 @@ pub trait ConnectionManager: Send + Sync + 'static {
     /// use ferroce_provider::Errno;
     ///
     /// # include!(concat!(env!("CARGO_MANIFEST_DIR"), "/doc/cm.rs"))(|cm, channel, id, next, timeout| {
-    /// assert_eq!(cm.destroy_channel(channel).unwrap_err().errno(), Errno::EBUSY);
-    /// cm.destroy_id(id)?;
-    /// cm.destroy_channel(channel)?;
+    /// // SAFETY: the channel is ours, and nothing has its descriptor.
+    /// unsafe {
+    ///     assert_eq!(cm.destroy_channel(channel).unwrap_err().errno(), Errno::EBUSY);
+    ///     cm.destroy_id(id)?;
+    ///     cm.destroy_channel(channel)?;
+    /// }
     /// # Ok(()) }).unwrap();
     /// ```
-    fn destroy_channel(&self, channel: CmChannel) -> Result<()>;
+    ///
+    /// # Safety
+    ///
+    /// This closes the channel's [descriptor](Self::channel_fd), so nothing may use that afterwards.
+    unsafe fn destroy_channel(&self, channel: CmChannel) -> Result<()>;
 
     /// The channel's descriptor, if the provider has descriptors. It lives as long as the channel.
     ///

@@ -40,6 +40,11 @@ impl Host {
         Self { channel: cm.create_channel().unwrap(), cm }
     }
 
+    fn destroy_channel(&self) -> ferroce_provider::Result<()> {
+        // SAFETY: no test keeps a channel's descriptor.
+        unsafe { self.cm.destroy_channel(self.channel) }
+    }
+
     fn with_new_channel(&self) -> Self {
         Self { cm: self.cm.clone(), channel: self.cm.create_channel().unwrap() }
     }
@@ -158,16 +163,16 @@ fn unread_requests_move_and_end_with_their_listener() {
     assert_eq!(client.expect(Rejected).status, 8);
 
     let moved = server.with_new_channel();
-    assert_eq!(server.cm.destroy_channel(server.channel).unwrap_err().errno(), Errno::EBUSY);
+    assert_eq!(server.destroy_channel().unwrap_err().errno(), Errno::EBUSY);
     server.cm.migrate_id(listener, moved.channel).unwrap();
-    server.cm.destroy_channel(server.channel).unwrap();
+    server.destroy_channel().unwrap();
     for id in [moved.expect(ConnectRequest).id, listener] {
         moved.cm.destroy_id(id).unwrap();
     }
     for _ in 0..4 {
         assert_eq!(client.expect(Rejected).status, 28);
     }
-    moved.cm.destroy_channel(moved.channel).unwrap();
+    moved.destroy_channel().unwrap();
     assert_eq!(moved.cm.destroy_id(listener).unwrap_err().errno(), Errno::EINVAL);
 }
 
@@ -211,7 +216,7 @@ fn a_thousand_connections_open_at_once_and_give_back_their_ports() {
     }
     host.cm.destroy_id(listener).unwrap();
     let other = host.with_new_channel();
-    host.cm.destroy_channel(host.channel).unwrap();
+    host.destroy_channel().unwrap();
     ports.into_iter().for_each(|port| other.cm.bind(other.id(), port).unwrap());
 }
 

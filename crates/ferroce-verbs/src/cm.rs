@@ -203,7 +203,7 @@ impl ConnectionManager for VerbsCm {
         Ok(handle)
     }
 
-    fn destroy_channel(&self, channel: CmChannel) -> Result<()> {
+    unsafe fn destroy_channel(&self, channel: CmChannel) -> Result<()> {
         let mut objects = lock(&self.objects);
         let doomed = objects.channel(channel)?;
         // Beyond the table's reference and ours there are only identifiers' and waiters'.

@@ -166,7 +166,7 @@ mod waiting;
 /// # Ok(()) }).unwrap();
 /// ```
 ///
-/// The [connection manager](raw::cm) needs no `unsafe`. Here both ends of a handshake share one channel:
+/// The [connection manager](raw::cm) checks its handles. Here both ends of a handshake share one channel:
 ///
 /// ```
 /// use ferroce::raw::cm::{CmEventKind::*, ConnParam, PortSpace};
@@ -195,7 +195,8 @@ mod waiting;
 /// assert!(answer.kind == Rejected && answer.conn.private_data.starts_with(b"busy"));
 ///
 /// [request.id, client, listener].into_iter().try_for_each(|id| cm.destroy_id(id))?;
-/// cm.destroy_channel(channel)?;
+/// // SAFETY: nothing has the channel's descriptor.
+/// unsafe { cm.destroy_channel(channel) }?;
 /// # Ok(()) }).unwrap();
 /// ```
 pub mod raw {

@@ -56,12 +56,14 @@ impl Channel {
     pub(super) unsafe fn destroy(pointer: *mut rdma_event_channel, objects: &mut Objects) -> Result<()> {
         // SAFETY: the caller's promise.
         let Self { handle, library, .. } = unsafe { Self::of(pointer) }?;
-        if library.cm.destroy_channel(handle).is_err() {
+        // SAFETY: the caller is done with the channel, and so with its descriptor.
+        let destroy = || unsafe { library.cm.destroy_channel(handle) };
+        if destroy().is_err() {
             // SAFETY: listed identifiers are live, and `objects` proves the lock.
             objects.ids.retain(
                 |&handle, &mut id| unsafe { (*id).c.channel } != pointer || library.cm.destroy_id(handle).is_err(),
             );
-            library.cm.destroy_channel(handle)?;
+            destroy()?;
         }
         objects.channels.remove(&handle);
         // SAFETY: it came from `Box::into_raw`.

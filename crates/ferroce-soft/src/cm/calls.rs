@@ -64,7 +64,7 @@ impl<A: Access> ConnectionManager for SoftCm<A> {
         self.with(|cm, _, _| cm.create_channel())
     }
 
-    fn destroy_channel(&self, channel: CmChannel) -> Result<()> {
+    unsafe fn destroy_channel(&self, channel: CmChannel) -> Result<()> {
         self.with(|cm, _, _| cm.destroy_channel(channel))
     }
 

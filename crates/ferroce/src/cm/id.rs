@@ -22,7 +22,8 @@ impl Channel {
 
 impl Drop for Channel {
     fn drop(&mut self) {
-        if !self.device.context().release(|_| self.cm.destroy_channel(self.handle)) {
+        // SAFETY: the descriptor is lent only for as long as `self` is.
+        if !self.device.context().release(|_| unsafe { self.cm.destroy_channel(self.handle) }) {
             std::mem::forget(Arc::clone(&self.cm));
         }
     }

@@ -56,7 +56,8 @@ impl Socket {
         Ok(Self {
             library,
             channel,
-            id: id.inspect_err(|_| drop(cm.destroy_channel(channel)))?,
+            // SAFETY: nothing has its descriptor yet.
+            id: id.inspect_err(|_| drop(unsafe { cm.destroy_channel(channel) }))?,
             fd: cm.channel_fd(channel).unwrap_or(-1),
             family,
             phase: Phase::Fresh,
@@ -296,7 +297,8 @@ impl Drop for Socket {
         for id in self.request.iter().map(|request| request.id).chain([self.id]) {
             let _ = self.library.cm.destroy_id(id);
         }
-        let _ = self.library.cm.destroy_channel(self.channel);
+        // SAFETY: the descriptor is the socket's, which the program has closed.
+        let _ = unsafe { self.library.cm.destroy_channel(self.channel) };
     }
 }
 
