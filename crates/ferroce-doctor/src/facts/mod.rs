@@ -191,6 +191,8 @@ records! {
         gids: BTreeMap<u32, Gid>,
         /// Whether `gids` is the whole table.
         gids_complete: bool,
+        /// Whether a paste stops within or just after `gids`, so that nothing shows whether it is the whole table.
+        gids_open_ended: bool,
         /// Whether a tool showed GID 0 to be empty.
         first_gid_empty: bool,
         /// The RoCE version that the connection manager starts connections with.

@@ -81,6 +81,11 @@ pub(crate) fn read(text: &str) -> Vec<Facts> {
         scan(line, &mut hosts);
         firewall::scan(line, hosts.sheet());
     }
+    // ibv_devinfo closes each port's table with a blank line.
+    let ends_in_blank_line = text[text.trim_end().len()..].matches('\n').count() > 1;
+    if !(ends_in_blank_line && lines.last().is_some_and(|line| line.contains("GID["))) {
+        hosts.sheet().break_off();
+    }
     hosts.finish()
 }
 

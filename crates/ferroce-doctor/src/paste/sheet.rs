@@ -9,6 +9,7 @@ use crate::hardware;
 
 /// More ports than any device has: what follows is not a device's description.
 const MAX_PORTS: usize = 255;
+const GID_FIELD: &str = "gid";
 
 #[derive(Default)]
 pub(super) struct Sheet {
@@ -33,6 +34,8 @@ pub(super) struct Sheet {
     gid_rows: Vec<(usize, usize)>,
     /// Whether that listing is show_gids's, which ends with a count of its rows.
     counted: bool,
+    /// Whether the paste has stopped with nothing to close that listing.
+    open_ended: bool,
     /// The ports whose state is in words that only the RDMA tools use.
     vouched: HashSet<(usize, usize)>,
     /// Whether ibv_devices printed its heading and no row.
@@ -158,7 +161,13 @@ impl Sheet {
             self.current_port().gids.clear();
         }
         self.gid_rows.extend(place);
+        self.seen.insert(GID_FIELD);
         self.current_port()
+    }
+
+    /// Notes that the paste stops here. A table of ibv_devinfo's that no heading or prompt has followed may go on.
+    pub(super) fn break_off(&mut self) {
+        self.open_ended = self.port.is_some() && self.seen.contains(GID_FIELD);
     }
 
     /// Ends a GID listing, whose footer may have said how many rows it had.
@@ -167,9 +176,11 @@ impl Sheet {
         let rows = std::mem::take(&mut self.gid_rows);
         let filtered = self.command.contains('|');
         let whole = count.map_or(!self.counted && !self.elided && !filtered, |count| count == rows.len());
-        for (device, port) in rows {
+        let unclosed = rows.last().copied().filter(|_| self.open_ended);
+        for place @ (device, port) in rows {
             let port = &mut self.devices[device].ports[port];
-            port.gids_complete = whole || port.gids_complete && filtered;
+            port.gids_open_ended = whole && unclosed == Some(place);
+            port.gids_complete = whole && !port.gids_open_ended || port.gids_complete && filtered;
         }
         self.elided = false;
     }

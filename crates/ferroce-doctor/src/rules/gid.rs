@@ -37,6 +37,13 @@ pub(super) fn examine(exam: &mut Exam<'_>, subject: &Subject<'_>) {
             }
             mtu(exam, subject);
         }
+        Some((_, gid)) if gid.is_link_local() && port.gids_open_ended => {
+            let interface = interface_name(subject);
+            let message = format!(
+                "its GIDs are link-local only, so unless the paste is cut short, {interface} has no IP address"
+            );
+            exam.warn(Code::NoAddress, name, message).run(format!("ip address show dev {}", subject.interface()));
+        }
         Some((_, gid)) if gid.is_link_local() && !port.gids_complete => exam.unknown(Check::Gid, name, UNREAD),
         Some((index, gid)) => {
             if stale(exam, subject, gid) {

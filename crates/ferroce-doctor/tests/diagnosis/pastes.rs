@@ -183,11 +183,23 @@ fn only_a_whole_gid_table_shows_a_missing_address() {
         expect(&judge(cut), 0, &[]);
     }
     assert!(judge(active() + LINK_LOCAL_GIDS).next.unwrap().starts_with("show_gids"));
-    // ibv_devinfo prints no count.
-    let unaddressed = DEVINFO.replace("::ffff:198.51.100.2", "fe80::2");
-    expect(&judge([LINK_LOCAL_GIDS, &unaddressed].concat()), 1, &[NoAddress]);
     assert_eq!(judge([LINK_LOCAL_GIDS, IPV4_GIDS].concat()).verdict, Verdict::NoFaultShown);
     expect(&judge(format!("{}{DEVINFO}$ show_gids mlx5_0\nn_gids_found=0", active())), 0, &[]);
+}
+
+#[test]
+fn ibv_devinfo_s_gid_table_is_whole_only_if_something_closes_it() {
+    let first_rows = DEVINFO.split_once("\t\t\tGID[  5]").unwrap().0;
+    for end in ["", "```\n", "\nWhat is wrong here?\n\n"] {
+        expect(&judge([first_rows, end].concat()), 0, &[NoAddress]);
+    }
+    for end in ["\n", "$ uname\n", "hca_id: mlx5_2\n", "port: 2\n"] {
+        expect(&judge([LINK_LOCAL_GIDS, first_rows, end].concat()), 1, &[NoAddress]);
+    }
+    expect(&judge([first_rows, "...\n"].concat()), 0, &[]);
+    let chosen = format!("NCCL_IB_GID_INDEX=7\n{DEVINFO}");
+    expect(&judge(&chosen), 0, &[]);
+    expect(&judge(chosen + "\n"), 0, &[GidIndexWrong]);
 }
 
 #[test]
