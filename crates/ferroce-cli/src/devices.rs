@@ -3,7 +3,6 @@
 use std::net::IpAddr;
 use std::process::ExitCode;
 
-use anstream::println;
 use anstyle::{AnsiColor, Style};
 use anyhow::Result;
 use ferroce::{Device, DeviceBuilder, DeviceInfo, DeviceKind, GidEntry, GidType, LinkLayer, PortInfo, PortState};
@@ -11,6 +10,7 @@ use ferroce_soft::{Config, OPTIONS};
 use serde::Serialize;
 
 use crate::options::DeviceOptions;
+use crate::output;
 
 const BOLD: Style = Style::new().bold();
 const GOOD: Style = AnsiColor::Green.on_default();
@@ -76,14 +76,9 @@ pub(crate) fn main(args: Args) -> Result<ExitCode> {
     let config = args.options.config()?;
     let devices: Vec<_> = builder(&config).list()?.iter().map(Entry::new).collect();
     if args.json {
-        println!("{}", serde_json::to_string_pretty(&Listing { devices })?);
+        output::print(&(serde_json::to_string_pretty(&Listing { devices })? + "\n"))?;
     } else {
-        for (index, device) in devices.iter().enumerate() {
-            if index > 0 {
-                println!();
-            }
-            device.print(&config);
-        }
+        output::show(&devices.iter().map(|device| device.text(&config)).collect::<Vec<_>>().join("\n"))?;
     }
     Ok(ExitCode::SUCCESS)
 }
@@ -105,7 +100,7 @@ impl Entry {
         }
     }
 
-    fn print(&self, config: &Config) {
+    fn text(&self, config: &Config) -> String {
         let mut facts = vec![self.kind.to_owned()];
         if self.kind == Self::SOFT {
             facts.push(format!("UDP port {}", config.port));
@@ -115,11 +110,12 @@ impl Entry {
         }
         facts.extend(self.guid.iter().map(|guid| format!("GUID {guid}")));
         facts.extend(self.numa_node.map(|node| format!("NUMA node {node}")));
-        println!("{BOLD}{}{BOLD:#}: {}", self.name, facts.join(", "));
+        let mut lines = format!("{BOLD}{}{BOLD:#}: {}\n", self.name, facts.join(", "));
         if let Some(error) = &self.error {
-            println!("  {BAD}unusable{BAD:#}: {error}");
+            lines += &format!("  {BAD}unusable{BAD:#}: {error}\n");
         }
-        self.ports.iter().for_each(Port::print);
+        lines.extend(self.ports.iter().map(Port::text));
+        lines
     }
 }
 
@@ -137,19 +133,21 @@ impl Port {
         }
     }
 
-    fn print(&self) {
+    fn text(&self) -> String {
         let Self { number, state, link_layer, mtu, lid, gids } = self;
         let style = if *state == PortState::Active.name() { GOOD } else { BAD };
         let lid = lid.map_or(String::new(), |lid| format!(", LID {lid}"));
-        println!("  port {number}: {style}{state}{style:#}, {link_layer}, MTU {mtu}{lid}");
+        let mut lines = format!("  port {number}: {style}{state}{style:#}, {link_layer}, MTU {mtu}{lid}\n");
 
         let text = |gid: &Gid| gid.address.map_or_else(|| gid.gid.clone(), |address| address.to_string());
         let width = gids.iter().map(|gid| text(gid).len()).max().unwrap_or(0);
         for gid in gids {
             let (interface, default) =
                 (gid.interface.as_deref().unwrap_or("-"), if gid.default { " (default)" } else { "" });
-            println!("    GID {:<3} {:<7}  {:<width$}  {interface}{default}", gid.index, gid.gid_type, text(gid));
+            let Gid { index, gid_type, .. } = gid;
+            lines += &format!("    GID {index:<3} {gid_type:<7}  {:<width$}  {interface}{default}\n", text(gid));
         }
+        lines
     }
 }
 

@@ -1,10 +1,10 @@
 //! `ferroce env`: prints the variables that `ferroce run` sets.
 
-use std::io::{self, Write};
 use std::process::ExitCode;
 
 use anyhow::Context;
 
+use crate::output;
 use crate::run::environment;
 
 /// Print the variables that give every later command the software device: eval "$(ferroce env)"
@@ -39,6 +39,6 @@ pub(crate) fn main(args: Args) -> anyhow::Result<ExitCode> {
             Format::Plain => format!("{name}={value}\n"),
         };
     }
-    io::stdout().write_all(text.as_bytes()).context("cannot print the variables")?;
+    output::print(&text)?;
     Ok(ExitCode::SUCCESS)
 }

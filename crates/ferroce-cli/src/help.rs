@@ -1,13 +1,14 @@
 //! `ferroce completions` and `ferroce manual`: the help, for shells and for `man`.
 
 use std::fs;
-use std::io::{self, Write};
 use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::{Context, Result};
 use clap::Command;
 use clap_complete::Shell;
+
+use crate::output;
 
 /// Print a shell's completion script: source <(ferroce completions bash)
 #[derive(clap::Args)]
@@ -27,7 +28,7 @@ pub(crate) fn completions(args: Completions, mut command: Command) -> Result<Exi
     // The generator panics if it cannot write, as to a closed pipe.
     let mut script = Vec::new();
     clap_complete::generate(args.shell, &mut command, "ferroce", &mut script);
-    io::stdout().write_all(&script).context("cannot print the script")?;
+    output::print(&String::from_utf8(script)?)?;
     Ok(ExitCode::SUCCESS)
 }
 

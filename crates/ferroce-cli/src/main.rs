@@ -5,6 +5,7 @@ mod doctor;
 mod env;
 mod help;
 mod options;
+mod output;
 mod perf;
 mod run;
 mod sim;
@@ -39,7 +40,7 @@ fn main() -> ExitCode {
         Command::Manual(args) => help::manual(args, Command::command()),
     };
     outcome.unwrap_or_else(|error| {
-        anstream::eprintln!("ferroce: {error:#}");
+        output::tell(format_args!("{error:#}"));
         ExitCode::FAILURE
     })
 }

@@ -1,7 +1,7 @@
 //! `ferroce doctor`.
 
 use std::fs::{self, File};
-use std::io::{self, IsTerminal, Write};
+use std::io::{self, IsTerminal};
 use std::net::IpAddr;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
@@ -12,6 +12,7 @@ use ferroce_doctor::report::printable;
 use ferroce_doctor::{Facts, Report, diagnose, host, input, snapshot};
 
 use crate::options::DeviceOptions;
+use crate::output;
 
 /// The exit status when there is no verdict.
 const UNREADABLE: u8 = 2;
@@ -56,7 +57,7 @@ pub(crate) fn main(args: Args) -> anyhow::Result<ExitCode> {
     Ok(ExitCode::from(run(&args).unwrap_or_else(|error| {
         // File names and a peer's errors are as foreign as a paste.
         let lines: Vec<String> = format!("{error:#}").lines().map(printable).collect();
-        anstream::eprintln!("ferroce: {}", lines.join("\n"));
+        output::tell(lines.join("\n"));
         UNREADABLE
     })))
 }
@@ -71,14 +72,14 @@ fn run(args: &Args) -> anyhow::Result<u8> {
                 bail!("a snapshot holds one host, and the input has {}", hosts.len())
             };
             if path == Path::new("-") {
-                print(&snapshot::write(facts))?;
+                output::print(&snapshot::write(facts))?;
                 return Ok(diagnose(&hosts).exit_status());
             }
             save(path, facts)?;
         }
         diagnose(&hosts)
     };
-    print(&if args.json { report.to_json() } else { report.to_string() })?;
+    output::show(&if args.json { report.to_json() } else { report.to_string() })?;
     Ok(report.exit_status())
 }
 
@@ -87,7 +88,7 @@ fn facts(args: &Args) -> anyhow::Result<Vec<Facts>> {
     match (&args.file, &args.root) {
         (Some(path), _) if path == Path::new("-") => {
             if io::stdin().is_terminal() {
-                anstream::eprintln!("ferroce: paste the output, then press Ctrl-D on an empty line");
+                output::tell("paste the output, then press Ctrl-D on an empty line");
             }
             input::read(io::stdin().lock()).context("cannot read standard input")
         }
@@ -119,18 +120,10 @@ fn two_hosts(args: &Args) -> anyhow::Result<Report> {
         None => {
             let listener = Listener::bind(args.listen.flatten(), port)
                 .with_context(|| format!("cannot listen on TCP port {port}, which --tcp-port changes"))?;
-            anstream::eprintln!("ferroce: waiting on TCP port {} for `ferroce doctor --peer HOST`", listener.port()?);
-            listener.accept(|from, error| anstream::eprintln!("ferroce: ignoring {from}: {error}"))?
+            output::tell(format_args!("waiting on TCP port {} for `ferroce doctor --peer HOST`", listener.port()?));
+            listener.accept(|from, error| output::tell(format_args!("ignoring {from}: {error}")))?
         }
     };
     let device = args.device.clone().or_else(|| std::env::var("FERROCE_DEVICE").ok()).unwrap_or_default();
     probe::with_peer(channel, &device, &soft).context("the test broke off")
-}
-
-/// Prints with colours on a terminal only. A reader that has gone, as `head` does, is no error.
-fn print(text: &str) -> anyhow::Result<()> {
-    match anstream::stdout().write_all(text.as_bytes()) {
-        Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(error).context("cannot write the report"),
-        _ => Ok(()),
-    }
 }

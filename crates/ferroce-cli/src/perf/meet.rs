@@ -12,6 +12,7 @@ use nix::sys::socket::{setsockopt, sockopt};
 
 use super::control::Control;
 use super::plan::Test;
+use crate::output;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 
@@ -32,7 +33,7 @@ pub(super) fn listen(address: Option<IpAddr>, port: u16, test: Test) -> Result<(
         let advice = if error.kind() == ErrorKind::AddrInUse { "; name another with --tcp-port" } else { "" };
         anyhow!("cannot listen on TCP port {port}: {error}{advice}")
     })?;
-    anstream::eprintln!("ferroce: waiting for a {test} client on TCP port {}", listener.local_addr()?.port());
+    output::tell(format_args!("waiting for a {test} client on TCP port {}", listener.local_addr()?.port()));
     greet(listener.accept().context("cannot accept a client")?.0, "client", test)
 }
 

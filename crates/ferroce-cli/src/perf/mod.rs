@@ -24,6 +24,7 @@ use ferroce::{DeviceKind, Errno};
 use ferroce_soft::{Config, OPTIONS, free_port};
 
 use crate::options::{DeviceOptions, plain};
+use crate::output;
 use adapter::Adapter;
 use client::Measurement;
 use control::{Control, Message};
@@ -108,7 +109,7 @@ pub(crate) fn main(args: Args) -> Result<ExitCode> {
             adapter.follow(route)?;
             server::serve(&adapter, control, test)
         })?;
-        anstream::eprintln!("ferroce: served {messages} requests from {}, which has the results", route.peer);
+        output::tell(format_args!("served {messages} requests from {}, which has the results", route.peer));
     } else if let Some(host) = &args.peer {
         let mut adapter = args.open(&config)?;
         let (mut control, route) = meet::connect(host, args.tcp_port, test)?;
@@ -149,7 +150,7 @@ impl Args {
         match self.open(config) {
             Err(error) if !named && error.downcast_ref().map(ferroce::Error::errno) == Some(Errno::EADDRINUSE) => {
                 let taken = std::mem::replace(&mut config.port, free_port()?);
-                anstream::eprintln!("ferroce: UDP port {taken} is taken, so this run uses {}", config.port);
+                output::tell(format_args!("UDP port {taken} is taken, so this run uses {}", config.port));
                 self.open(config)
             }
             opened => opened,
@@ -178,12 +179,12 @@ impl Workload {
             let plan = Plan { test, size, depth: self.depth, mtu: self.mtu, verify };
             let (measurement, path) = Measurement::connect(adapter, control, plan)?;
             if index == 0 && !self.json {
-                progress.above(|| table::print_heading(test, &path));
+                progress.show_above(&table::heading(test, &path))?;
             }
             progress.begin(index, size);
             let row = measurement.run(limit, &mut progress)?;
             if !self.json {
-                progress.above(|| table::print_row(test, &row));
+                progress.show_above(&table::row(test, &row))?;
             }
             results.push(row);
             last_path = Some(path);
@@ -193,10 +194,9 @@ impl Workload {
 
         let report = Report { test, path: last_path.context("no size to measure")?, verified: self.verify, results };
         if self.json {
-            anstream::println!("{}", serde_json::to_string_pretty(&report)?);
+            output::print(&(serde_json::to_string_pretty(&report)? + "\n"))
         } else {
-            table::print_summary(&report);
+            output::show(&table::summary(&report))
         }
-        Ok(())
     }
 }

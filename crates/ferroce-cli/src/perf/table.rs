@@ -2,12 +2,13 @@
 
 use std::time::Duration;
 
-use anstream::println;
 use anstyle::{AnsiColor, Style};
+use anyhow::Result;
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
 use super::plan::{Limit, Test};
 use super::results::{Figures, Path, Report, Row};
+use crate::output;
 
 const BOLD: Style = Style::new().bold();
 const DIM: Style = Style::new().dimmed();
@@ -49,8 +50,8 @@ impl Progress {
         fraction >= 1.0
     }
 
-    pub(super) fn above(&self, print: impl FnOnce()) {
-        self.bar.suspend(print);
+    pub(super) fn show_above(&self, text: &str) -> Result<()> {
+        self.bar.suspend(|| output::show(text))
     }
 }
 
@@ -63,15 +64,19 @@ fn headings(test: Test) -> &'static [&'static str] {
     }
 }
 
-pub(super) fn print_heading(test: Test, path: &Path) {
+pub(super) fn heading(test: Test, path: &Path) -> String {
     let Path { device, address, peer_device, peer_address, mtu } = path;
-    println!("{BOLD}{}{BOLD:#}", test.title());
-    println!("{device} ({address}) to {peer_device} ({peer_address}), RC, MTU {mtu}\n");
-    let line = headings(test).join("  ");
-    println!("{BOLD}{line}{BOLD:#}\n{DIM}{}{DIM:#}", "─".repeat(line.chars().count()));
+    let (title, line) = (test.title(), headings(test).join("  "));
+    let rule = "─".repeat(line.chars().count());
+    format!(
+        "{BOLD}{title}{BOLD:#}\n\
+         {device} ({address}) to {peer_device} ({peer_address}), RC, MTU {mtu}\n\n\
+         {BOLD}{line}{BOLD:#}\n\
+         {DIM}{rule}{DIM:#}\n"
+    )
 }
 
-pub(super) fn print_row(test: Test, row: &Row) {
+pub(super) fn row(test: Test, row: &Row) -> String {
     let plain = Style::new();
     let mut cells = vec![(plain, row.size.to_string()), (plain, row.iterations.to_string())];
     match row.figures {
@@ -91,24 +96,23 @@ pub(super) fn print_row(test: Test, row: &Row) {
         let width = heading.chars().count();
         format!("{style}{text:>width$}{style:#}")
     });
-    println!("{}", cells.collect::<Vec<_>>().join("  "));
+    cells.collect::<Vec<_>>().join("  ") + "\n"
 }
 
-pub(super) fn print_summary(report: &Report) {
+pub(super) fn summary(report: &Report) -> String {
     let rates = report.results.iter().filter_map(|row| match row.figures {
         Figures::Bandwidth { gbps, .. } => Some((gbps, row.size)),
         Figures::Latency { .. } => None,
     });
     let best = rates.max_by(|a, b| a.0.total_cmp(&b.0)).filter(|_| report.results.len() > 1);
-    if best.is_some() || report.verified {
-        println!();
-    }
+    let mut text = String::from(if best.is_some() || report.verified { "\n" } else { "" });
     if let Some((gbps, size)) = best {
-        println!("Best: {BOLD}{gbps:.2} Gb/s{BOLD:#}, with messages of {}.", size_text(size));
+        text += &format!("Best: {BOLD}{gbps:.2} Gb/s{BOLD:#}, with messages of {}.\n", size_text(size));
     }
     if report.verified {
-        println!("Every message was verified. The figures include the time that took.");
+        text += "Every message was verified. The figures include the time that took.\n";
     }
+    text
 }
 
 fn size_text(size: usize) -> String {

@@ -19,6 +19,7 @@ use std::process::{Command, ExitCode};
 use anyhow::{Context, Result};
 use ferroce_soft::findings::{self, journal};
 
+use crate::output;
 use report::Report;
 
 /// Run an unmodified RDMA program on the software device
@@ -50,11 +51,11 @@ pub(crate) fn main(args: Args) -> Result<ExitCode> {
     }
     command.args(arguments).envs(variables);
     if let Some(obstacle) = program::obstacle(name) {
-        anstream::eprintln!("ferroce: {obstacle}");
+        output::tell(obstacle);
     }
     let not_started = |error: io::Error| {
         let (why, status) = program::failure(name, &error);
-        anstream::eprintln!("ferroce: {why}");
+        output::tell(why);
         Ok(ExitCode::from(status))
     };
     if args.report.is_none() && !args.expect_traffic && !config.strict && config.pcap.is_none() {
@@ -94,7 +95,7 @@ pub(crate) fn main(args: Args) -> Result<ExitCode> {
     drop(counts);
     match concluded {
         Err(error) if status.success() => return Err(error),
-        Err(error) => anstream::eprintln!("ferroce: {error:#}"),
+        Err(error) => output::tell(format_args!("{error:#}")),
         Ok(()) => {}
     }
     Ok(process::end_like(status))

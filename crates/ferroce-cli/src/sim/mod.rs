@@ -1,12 +1,12 @@
 //! `ferroce sim`.
 
-use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
-use anyhow::Context;
 use ferroce_lab::{Outcome, Report, Scenario};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+
+use crate::output;
 
 /// The exit status when there are no results.
 const NO_RESULTS: u8 = 2;
@@ -46,7 +46,7 @@ pub(crate) struct Args {
 
 pub(crate) fn main(args: Args) -> anyhow::Result<ExitCode> {
     Ok(run(&args).unwrap_or_else(|error| {
-        anstream::eprintln!("ferroce: {error:#}");
+        output::tell(format_args!("{error:#}"));
         NO_RESULTS.into()
     }))
 }
@@ -55,7 +55,7 @@ fn run(args: &Args) -> anyhow::Result<ExitCode> {
     let Some(source) = &args.scenario else { return list() };
     let mut scenario = open(source)?;
     if args.show {
-        return print(scenario.source());
+        return output::print(scenario.source()).map(|()| ExitCode::SUCCESS);
     }
     if let Some(seed) = args.seed {
         scenario = scenario.with_seed(seed)?;
@@ -66,13 +66,13 @@ fn run(args: &Args) -> anyhow::Result<ExitCode> {
     }
     let report = simulate(&scenario)?;
     // Whichever of the two fails, the other still has the results.
-    let printed = print(&if args.json { report.to_json() } else { format!("{report}\n") });
+    let printed = output::print(&if args.json { report.to_json() } else { format!("{report}\n") });
     if let Some(directory) = &args.out {
         report.write_to(directory)?;
-        anstream::eprintln!("ferroce: wrote {}, with CSV and pcap files", directory.join("report.html").display());
+        output::tell(format_args!("wrote {}, with CSV and pcap files", directory.join("report.html").display()));
     }
     let well = report.runs.iter().all(|run| run.outcome == Outcome::Finished && run.failed == 0);
-    printed.map(|success| if well { success } else { ExitCode::FAILURE })
+    printed.map(|()| if well { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }
 
 /// A built-in name means the same in every directory, also in one that `--out NAME` has written to.
@@ -87,7 +87,8 @@ fn open(source: &Path) -> Result<Scenario, ferroce_lab::Error> {
 fn list() -> anyhow::Result<ExitCode> {
     let width = Scenario::builtin_names().map(str::len).max().unwrap_or(0);
     let line = |name| Ok(format!("{name:width$}  {}\n", Scenario::builtin(name)?.description()));
-    print(&Scenario::builtin_names().map(line).collect::<anyhow::Result<String>>()?)
+    output::print(&Scenario::builtin_names().map(line).collect::<anyhow::Result<String>>()?)?;
+    Ok(ExitCode::SUCCESS)
 }
 
 /// Runs under a bar on standard error, which shows only on a terminal.
@@ -97,12 +98,4 @@ fn simulate(scenario: &Scenario) -> Result<Report, ferroce_lab::Error> {
     let style = style.unwrap_or_else(|_| ProgressStyle::default_bar()).progress_chars("━╸─");
     let bar = ProgressBar::new(STEPS).with_style(style).with_finish(ProgressFinish::AndClear);
     scenario.run_with_progress(|part| bar.set_position((part * STEPS as f64) as u64))
-}
-
-/// A reader that has gone, as `head` does, is no error.
-fn print(text: &str) -> anyhow::Result<ExitCode> {
-    match io::stdout().write_all(text.as_bytes()) {
-        Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(error).context("cannot print the results"),
-        _ => Ok(ExitCode::SUCCESS),
-    }
 }

@@ -4,6 +4,7 @@ mod cache;
 mod device;
 mod interface;
 mod launch;
+mod output;
 
 use std::fs;
 use std::path::{Path, PathBuf};
