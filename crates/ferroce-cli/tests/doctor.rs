@@ -1,6 +1,6 @@
 //! `ferroce doctor` as a command: its inputs, outputs and exit statuses.
 
-use std::fs;
+use std::fs::{self, File};
 use std::io::{BufRead, BufReader, Read, Write};
 use std::net::TcpStream;
 use std::process::{Command, Output, Stdio};
@@ -88,8 +88,8 @@ fn two_ends(listener_options: &[&str]) -> [Output; 2] {
     let common = ["--json", "--device", "soft", "--port", &udp_port];
     let mut listener =
         doctor(&common).args(["--listen=127.0.0.1", "--tcp-port", "0"]).args(listener_options).spawn().unwrap();
-    let (mut messages, mut line) = (BufReader::new(listener.stderr.take().unwrap()), String::new());
-    messages.read_line(&mut line).unwrap();
+    let mut messages = BufReader::new(listener.stderr.take().unwrap()).lines().map(Result::unwrap);
+    let line = messages.find(|line| line.contains("waiting on TCP port")).unwrap();
     let tcp_port = line.split(' ').find(|word| word.parse::<u16>().is_ok()).unwrap();
 
     let mut stranger = TcpStream::connect(format!("127.0.0.1:{tcp_port}")).unwrap();
@@ -117,4 +117,18 @@ fn both_ends_name_the_step_at_which_packets_vanish() {
         let fault = report["findings"].as_array().unwrap().iter().find(|finding| finding["level"] == "fault").unwrap();
         assert_eq!((output.status.code(), fault["code"].as_str()), (Some(1), Some("peer_silent")), "{report}");
     }
+}
+
+#[test]
+fn a_capture_replaces_the_earlier_one() {
+    let capture = tempfile::NamedTempFile::new().unwrap();
+    let port = ferroce_soft::free_port().unwrap().to_string();
+    let run = || {
+        let output = doctor(&["--port", &port, "--pcap"]).arg(capture.path()).output().unwrap();
+        assert_ne!(output.status.code(), Some(2), "{output:?}");
+    };
+    run();
+    File::options().append(true).open(&capture).unwrap().write_all(b"earlier").unwrap();
+    run();
+    assert!(!fs::read(&capture).unwrap().windows(7).any(|bytes| bytes == b"earlier"));
 }

@@ -10,8 +10,9 @@ use anyhow::{Context, bail};
 use ferroce_doctor::probe::{self, Channel, Listener};
 use ferroce_doctor::report::printable;
 use ferroce_doctor::{Facts, Report, diagnose, host, input, snapshot};
+use ferroce_soft::Config;
 
-use crate::options::DeviceOptions;
+use crate::options::{DeviceOptions, plain};
 use crate::output;
 
 /// The exit status when there is no verdict.
@@ -97,8 +98,14 @@ fn facts(args: &Args) -> anyhow::Result<Vec<Facts>> {
             input::read(File::open(path).with_context(|| cannot_read(path))?).with_context(|| cannot_read(path))
         }
         (None, Some(root)) => Ok(vec![host::copied(root).with_context(|| cannot_read(root))?]),
-        (None, None) => Ok(vec![probe::this_host(&args.soft.config()?)]),
+        (None, None) => Ok(vec![probe::this_host(&soft_config(args)?)]),
     }
+}
+
+fn soft_config(args: &Args) -> anyhow::Result<Config> {
+    let mut config = args.soft.config()?;
+    config.begin_run().map_err(plain)?;
+    Ok(config)
 }
 
 fn save(path: &Path, facts: &Facts) -> anyhow::Result<()> {
@@ -112,7 +119,7 @@ fn save(path: &Path, facts: &Facts) -> anyhow::Result<()> {
 }
 
 fn two_hosts(args: &Args) -> anyhow::Result<Report> {
-    let (soft, port) = (args.soft.config()?, args.tcp_port);
+    let (soft, port) = (soft_config(args)?, args.tcp_port);
     let channel = match &args.peer {
         Some(host) => Channel::connect(host, port).with_context(|| {
             format!("cannot reach `ferroce doctor --listen` on {host}; start it first, and let TCP port {port} through")
