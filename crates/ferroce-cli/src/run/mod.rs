@@ -64,8 +64,8 @@ pub(crate) fn main(args: Args) -> Result<ExitCode> {
 
     let cannot_write = |path: &Path| format!("cannot write the report {}", path.display());
     if let Some(path) = &args.report {
-        // Fail now, not after an hour of tests; but keep an earlier report until there is a new one.
-        File::options().append(true).create(true).open(path).with_context(|| cannot_write(path))?;
+        // Fail now, not after an hour of tests.
+        check_writable(path).with_context(|| cannot_write(path))?;
     }
     // Private whatever the umask: findings quote addresses and keys, and decide the exit status.
     let private = fs::Permissions::from_mode(0o700);
@@ -99,4 +99,12 @@ pub(crate) fn main(args: Args) -> Result<ExitCode> {
         Ok(()) => {}
     }
     Ok(process::end_like(status))
+}
+
+/// Keeps an earlier file as it is, and leaves no empty one, which a reader of JSON would fail on.
+fn check_writable(path: &Path) -> io::Result<()> {
+    match File::create_new(path) {
+        Ok(_) => fs::remove_file(path),
+        Err(_) => File::options().append(true).create(true).open(path).map(drop),
+    }
 }

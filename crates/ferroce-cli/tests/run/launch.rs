@@ -145,3 +145,13 @@ fn env_prints_what_run_sets() {
     assert_eq!(sandbox.prints(&format!(r#"{start} eval "$("$F" env {options})"; {show}"#)), run);
     assert_eq!(sandbox.prints(&format!(r#"{start} "$F" env --format plain {options} | sort"#)), run);
 }
+
+#[test]
+fn a_command_that_cannot_start_changes_no_report() {
+    let sandbox = Sandbox::new();
+    sandbox.prints("echo earlier >old.json");
+    for report in ["old.json", "new.json"] {
+        sandbox.explains(&format!(r#""$F" run --report {report} -- ./absent"#), 127, "not found");
+    }
+    assert_eq!(sandbox.prints("ls *.json; cat old.json"), "old.json\nearlier\n");
+}
