@@ -250,6 +250,8 @@ fn bad_arguments_are_explained() {
         ("write-bw --size 64Q", "is not a size"),
         ("write-bw --duration 0", "seconds above 0"),
         ("write-bw --listen --verify", "cannot be used with"),
+        ("write-bw --listen --peer 127.0.0.1", "cannot be used with"),
+        ("write-bw --tcp-port 7", "--listen[=<IP>]|--peer <HOST>"),
         ("write-bw --device nic9", "ferroce0"),
         ("write-bw --address 203.0.113.1", "GID for 203.0.113.1"),
         ("write-bw --peer 127.0.0.1 --tcp-port 0", "--listen"),

@@ -38,8 +38,8 @@ pub(crate) struct Args {
     /// Print the report as JSON, with stable codes
     #[arg(long)]
     json: bool,
-    /// Wait for one --peer, on ADDRESS or on all addresses
-    #[arg(long, value_name = "ADDRESS", help_heading = "Two hosts")]
+    /// Wait for one --peer, on IP or on all addresses
+    #[arg(long, value_name = "IP", require_equals = true, help_heading = "Two hosts")]
     listen: Option<Option<IpAddr>>,
     /// Test against the --listen on HOST
     #[arg(long, value_name = "HOST", help_heading = "Two hosts")]

@@ -37,6 +37,7 @@ use table::Progress;
 ///
 /// With neither --listen nor --peer, it starts a second process on this host to measure against.
 #[derive(clap::Args)]
+#[command(group = clap::ArgGroup::new("pair").args(["listen", "peer"]))]
 pub(crate) struct Args {
     test: Test,
     /// The device: a name such as mlx5_0 or mlx5_0:2, or hardware, soft or auto [env: FERROCE_DEVICE]
@@ -45,14 +46,14 @@ pub(crate) struct Args {
     /// This end's address on the device [default: that of the TCP connection, or else the device's first]
     #[arg(long, value_name = "IP")]
     address: Option<IpAddr>,
-    /// Wait for one client, which decides what is measured
-    #[arg(long, value_name = "IP", require_equals = true, conflicts_with_all = ["peer", "Workload"])]
+    /// Wait, on IP or on all addresses, for one client, which decides what is measured
+    #[arg(long, value_name = "IP", require_equals = true, conflicts_with = "Workload")]
     listen: Option<Option<IpAddr>>,
-    /// Measure against the `ferroce perf --listen` on this host
+    /// Measure against the `ferroce perf --listen` on HOST
     #[arg(long, value_name = "HOST")]
     peer: Option<String>,
     /// The TCP port on which the two ends meet
-    #[arg(long, value_name = "N", default_value_t = 18515)]
+    #[arg(long, value_name = "N", default_value_t = 18515, requires = "pair")]
     tcp_port: u16,
     /// Be the second process of a run with no peer.
     #[arg(long, hide = true)]
