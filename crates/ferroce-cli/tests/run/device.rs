@@ -98,3 +98,25 @@ fn other_paths_are_left_alone() {
                   stat -c %a dev/infiniband/*; ls /sys/class; realpath dev/..";
     assert_eq!(sandbox.prints(&format!(r#""$F" run -- sh -c '{script}'"#)), sandbox.prints(script));
 }
+
+#[test]
+fn lid_local_is_switched_by_the_same_words_inside_a_run_as_before_it() {
+    let sandbox = Sandbox::new();
+    let source = r#"
+        #define _GNU_SOURCE
+        #include <dlfcn.h>
+        #include <stdio.h>
+        #define VERB(name) ((void *(*)(void *, void *))dlsym(RTLD_DEFAULT, name))
+        int main(void) {
+            struct { long grh[3]; short dlid; char sl, path_bits, rate, is_global, port; } path = {.dlid = 1, .port = 1};
+            void **devices = VERB("ibv_get_device_list")(NULL, NULL);
+            void *pd = VERB("ibv_alloc_pd")(VERB("ibv_open_device")(*devices, NULL), NULL);
+            puts(VERB("ibv_create_ah")(pd, &path) ? "on" : "off");
+        }"#;
+    sandbox.compile("by-lid", "-ldl", source);
+    for (value, expected) in [("on", "on\n"), ("1", "on\n"), ("0", "off\n"), ("", "off\n")] {
+        let setting = format!("env FERROCE_LID_LOCAL={value}");
+        assert_eq!(sandbox.prints(&format!(r#"{setting} "$F" run --quiet -- ./by-lid"#)), expected);
+        assert_eq!(sandbox.prints(&format!(r#""$F" run --quiet -- {setting} ./by-lid"#)), expected);
+    }
+}

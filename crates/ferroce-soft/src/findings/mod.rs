@@ -95,7 +95,8 @@ pub(crate) fn is_quiet() -> bool {
     *QUIET.get_or_init(|| std::env::var(QUIET_VARIABLE).is_ok_and(|value| is_on(&value)))
 }
 
-fn is_on(value: &str) -> bool {
+/// Whether a switch's variable with this value is on.
+pub fn is_on(value: &str) -> bool {
     !["", "0", "off", "no", "n", "false", "f"].iter().any(|off| value.eq_ignore_ascii_case(off))
 }
 
