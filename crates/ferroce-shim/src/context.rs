@@ -12,10 +12,10 @@ use ferroce_provider::{
     AhHandle, ChannelHandle, CqHandle, DeviceAttr, Errno, Error, Gid, MrHandle, MrInit, MwHandle, PdHandle, Provider,
     QpHandle, Result, SrqHandle,
 };
+use ferroce_soft::findings::PerProcess;
 use ferroce_soft::{Config, SoftDevice, fork};
 
 use crate::call::{self, lock};
-use crate::process::PerProcess;
 use crate::{explain, verbs, view};
 
 static OPEN: PerProcess<Mutex<Vec<Weak<Context>>>> = PerProcess::new();

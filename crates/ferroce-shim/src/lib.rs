@@ -16,7 +16,6 @@ mod context;
 mod device;
 mod explain;
 mod object;
-mod process;
 mod rdmacm;
 mod verbs;
 mod view;

@@ -16,8 +16,8 @@ use super::multicast::Membership;
 use super::{ip_address, required};
 use crate::call::minus_one;
 use crate::explain::Verb;
+use crate::verbs::DEFAULT_PKEY;
 
-const DEFAULT_PKEY: u16 = 0xffff;
 /// A path record's way to say that a value is exact.
 const SELECTOR_EXACTLY: u8 = 2;
 

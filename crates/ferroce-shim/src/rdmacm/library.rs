@@ -8,12 +8,12 @@ use std::sync::{Arc, Condvar, Mutex, MutexGuard};
 use ferroce_abi::{ibv_context, ibv_device, ibv_pd};
 use ferroce_provider::cm::{CmChannel, CmId, ConnectionManager};
 use ferroce_provider::{DeviceAttr, Errno, PdHandle, Provider, Result};
+use ferroce_soft::findings::PerProcess;
 
 use super::id::Id;
 use super::made;
 use crate::context::Context;
 use crate::device::{ferroce_ibv_free_device_list, ferroce_ibv_get_device_list, ferroce_ibv_open_device};
-use crate::process::PerProcess;
 use crate::verbs::ferroce_ibv_alloc_pd;
 use crate::{call, explain};
 

@@ -20,8 +20,10 @@ use std::ffi::c_int;
 
 use ferroce_abi::*;
 
-#[allow(unused_imports, reason = "librdmacm is built on these")]
-pub(crate) use {address::*, cq::*, domain::*, events::*, memory::*, post::*, qp::*, query::*, srq::*};
+use self::memory::{advise_mr, alloc_mw, dealloc_mw};
+use self::post::{bind_mw, post_recv, post_send, post_srq_recv};
+// librdmacm and the device's files are built on these.
+pub(crate) use {cq::*, domain::*, events::*, qp::*, query::*, srq::*};
 
 type Poll = unsafe extern "C" fn(*mut ibv_cq, c_int, *mut ibv_wc) -> c_int;
 type CancellablePoll = unsafe extern "C-unwind" fn(*mut ibv_cq, c_int, *mut ibv_wc) -> c_int;

@@ -14,9 +14,9 @@ use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 
 use ferroce_provider::{Errno, Error, Result};
+use ferroce_soft::findings::PerProcess;
 use ferroce_soft::{Config, tally};
 
-use crate::process::PerProcess;
 use crate::{call, context, device, explain};
 
 type PathBuffer = [u8; libc::PATH_MAX as usize];

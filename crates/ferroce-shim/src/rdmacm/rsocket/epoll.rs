@@ -11,13 +11,13 @@ use std::time::{Duration, Instant};
 use std::{io, ptr, slice};
 
 use ferroce_provider::{Errno, Error, Result};
+use ferroce_soft::findings::PerProcess;
 use libc::{EPOLL_CTL_ADD, EPOLL_CTL_DEL, EPOLL_CTL_MOD, POLLERR, POLLHUP, POLLIN, epoll_event, pollfd};
 
 use super::find;
 use super::socket::Socket;
 use super::wait::{Bell, wait_for};
 use crate::call::{guard, input, lock, minus_one, require};
-use crate::process::PerProcess;
 
 struct Interest {
     /// Closing an rsocket takes it out of every set.

@@ -19,6 +19,7 @@ use std::sync::{Arc, Mutex};
 
 use ferroce_abi::to_sockaddr;
 use ferroce_provider::{Errno, Error, Result};
+use ferroce_soft::findings::PerProcess;
 use libc::{sockaddr, socklen_t};
 
 use self::socket::Socket;
@@ -26,7 +27,6 @@ use self::wait::{Patience, when};
 use super::ip_address;
 use super::library::Library;
 use crate::call::{guard, lock, minus_one, require};
-use crate::process::PerProcess;
 
 type Shared = Arc<Mutex<Socket>>;
 
