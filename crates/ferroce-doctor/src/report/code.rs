@@ -53,7 +53,7 @@ impl fmt::Display for Check {
 macro_rules! codes {
     ($($check:ident: $($code:ident)*;)*) => {
         /// What was found; docs/doctor.md explains each.
-        #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize)]
         #[serde(rename_all = "snake_case")]
         #[allow(missing_docs, reason = "a test holds the manual's table to this list")]
         pub enum Code {

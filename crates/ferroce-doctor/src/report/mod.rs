@@ -37,7 +37,7 @@ choices! {
 }
 
 /// One result of one check.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize)]
 pub struct Finding {
     /// The check that found it.
     pub check: Check,
