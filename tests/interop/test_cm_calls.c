@@ -280,6 +280,8 @@ static void rsockets(void)
 
 	static unsigned char back[sizeof pattern];
 	FAILS(rrecv(fd, back, 1, MSG_DONTWAIT), EAGAIN);
+	FAILS(rrecv(fd, NULL, 1, MSG_DONTWAIT), EINVAL);
+	FAILS(rpoll(NULL, 1, 0), EINVAL);
 	CHECK(rpoll(&(struct pollfd){fd, POLLIN}, 1, 20) == 0);
 	CHECK(rwrite(fd, "abc", 3) == 3);
 	fd_set readable;

@@ -142,6 +142,20 @@ pub(crate) unsafe fn array<'a, T>(pointer: *const T, count: impl TryInto<usize>)
     }
 }
 
+/// As [`array()`], for one that the call fills.
+///
+/// # Safety
+///
+/// `pointer` is null, or valid for writes of `count` items that nothing else reaches while the result is used.
+pub(crate) unsafe fn array_mut<'a, T>(pointer: *mut T, count: usize) -> Result<&'a mut [T]> {
+    match count {
+        0 => Ok(&mut []),
+        _ if pointer.is_null() => Err(null_argument()),
+        // SAFETY: the caller's promise.
+        _ => Ok(unsafe { slice::from_raw_parts_mut(pointer, count) }),
+    }
+}
+
 #[cold]
 pub(crate) fn null_argument() -> Error {
     Errno::EINVAL.because("a required argument is NULL")

@@ -1,14 +1,13 @@
 //! The calls that send and receive.
 
 use std::ffi::{c_int, c_void};
-use std::slice;
 
 use ferroce_provider::{Error, Result};
 use libc::{iovec, msghdr, off_t, sockaddr, socklen_t};
 
 use super::wait::{Patience, when};
 use super::{find, store_address};
-use crate::call::{array, guard, input, lock};
+use crate::call::{array, array_mut, guard, input, lock};
 
 fn patience(flags: c_int) -> Result<Patience> {
     if flags & libc::MSG_OOB != 0 {
@@ -54,8 +53,8 @@ unsafe fn receive(fd: c_int, parts: *const iovec, len: impl TryInto<usize>, flag
         let (socket, patience, consume) = (find(fd)?, patience(flags)?, flags & libc::MSG_PEEK == 0);
         // SAFETY: the caller's promise.
         let mut buffers: Vec<&mut [u8]> = unsafe {
-            let parts = array(parts, len)?.iter().filter(|part| part.iov_len > 0);
-            parts.map(|part| slice::from_raw_parts_mut(part.iov_base.cast(), part.iov_len)).collect()
+            let parts = array(parts, len)?.iter();
+            parts.map(|part| array_mut(part.iov_base.cast(), part.iov_len)).collect::<Result<_>>()?
         };
         while buffers.iter().any(|buffer| !buffer.is_empty()) {
             let mut received = when(&socket, patience, |socket| socket.receive(&mut buffers, consume))?;

@@ -13,7 +13,7 @@ use libc::{POLLERR, POLLHUP, POLLIN, POLLNVAL, POLLOUT, POLLPRI, fd_set, pollfd}
 
 use super::socket::Socket;
 use super::{Shared, find};
-use crate::call::{guard, lock, require};
+use crate::call::{array_mut, guard, lock, require};
 
 /// How long a thread looks before it sleeps: about one round trip.
 const SPIN: Duration = Duration::from_micros(20);
@@ -143,9 +143,9 @@ fn poll_all(fds: &mut [pollfd], timeout: Option<Duration>) -> Result<c_int> {
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn ferroce_rpoll(fds: *mut pollfd, count: libc::nfds_t, timeout: c_int) -> c_int {
+    let timeout = timeout.try_into().ok().map(Duration::from_millis);
     // SAFETY: the C contract.
-    let fds = if fds.is_null() { &mut [] } else { unsafe { slice::from_raw_parts_mut(fds, count as usize) } };
-    guard(|| poll_all(fds, timeout.try_into().ok().map(Duration::from_millis))).unwrap_or(-1)
+    guard(|| poll_all(unsafe { array_mut(fds, count as usize) }?, timeout)).unwrap_or(-1)
 }
 
 #[unsafe(no_mangle)]
