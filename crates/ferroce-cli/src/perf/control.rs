@@ -69,7 +69,8 @@ impl Control {
         };
         let version = hello.ferroce_perf;
         ensure!(version == VERSION, "{peer} speaks version {version} of this test and we {VERSION}; use one release");
-        ensure!(hello.test == test.to_string(), "the ends disagree: {peer} runs {}, and this end {test}", hello.test);
+        let theirs = printable(hello.test);
+        ensure!(theirs == test.to_string(), "the ends disagree: {peer} runs {theirs}, and this end {test}");
         Ok(control)
     }
 
@@ -81,9 +82,9 @@ impl Control {
     /// The next message. `Failed` becomes an error.
     pub(super) fn receive(&mut self) -> Result<Message> {
         match serde_json::from_slice(&self.line()?) {
-            Ok(Message::Failed(why)) => bail!("{} failed: {why}", self.peer),
+            Ok(Message::Failed(why)) => bail!("{} failed: {}", self.peer, printable(why)),
             Ok(message) => Ok(message),
-            Err(error) => bail!("{} sent a malformed message: {error}", self.peer),
+            Err(error) => bail!("{} sent a malformed message: {}", self.peer, printable(error)),
         }
     }
 
@@ -135,4 +136,9 @@ impl Control {
     fn lost(&self, why: impl std::fmt::Display) -> Error {
         anyhow!("{} went away before the test was over: {why}", self.peer)
     }
+}
+
+/// What another host wrote must not steer the terminal.
+fn printable(text: impl ToString) -> String {
+    text.to_string().replace(char::is_control, " ")
 }
