@@ -40,8 +40,8 @@ pub(super) fn on_soft_device(exam: &mut Exam<'_>) {
             match step {
                 Step::Open => finding
                     .advise(
-                        "The loopback interface must be up. If another program holds UDP 4791, \
-                        choose another port with --port.",
+                        "The loopback interface must be up, and one that --net names must exist. If another \
+                        program holds UDP 4791, choose another port with --port.",
                     )
                     .run("ip link show lo; ss -ulpn sport = :4791"),
                 _ => finding
