@@ -4,8 +4,8 @@ use std::net::IpAddr;
 
 use anyhow::{Result, bail};
 use ferroce::{Device, DeviceKind, GidType, Pd};
+use ferroce_doctor::host::interface_with;
 use ferroce_soft::Config;
-use nix::ifaddrs::getifaddrs;
 
 use super::meet::Route;
 use crate::devices::builder;
@@ -43,13 +43,4 @@ impl Adapter {
         }
         Ok(())
     }
-}
-
-/// The interface of this host that has `address`.
-fn interface_with(address: IpAddr) -> Option<String> {
-    let has_it = |held: nix::sys::socket::SockaddrStorage| match address {
-        IpAddr::V4(address) => held.as_sockaddr_in().is_some_and(|held| held.ip() == address),
-        IpAddr::V6(address) => held.as_sockaddr_in6().is_some_and(|held| held.ip() == address),
-    };
-    getifaddrs().ok()?.find(|entry| entry.address.is_some_and(has_it)).map(|entry| entry.interface_name)
 }

@@ -16,7 +16,8 @@ use std::process::{Command, Stdio};
 use crate::Facts;
 use crate::input::InputError;
 pub(crate) use firewall::on_interface as firewall_on;
-pub(crate) use network::{interface_with, live_mtu};
+pub use network::interface_with;
+pub(crate) use network::live_mtu;
 use tree::Tree;
 
 /// Reads this host. It watches the error counters for half a second, and sends nothing.

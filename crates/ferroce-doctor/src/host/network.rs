@@ -44,7 +44,7 @@ fn addresses() -> impl Iterator<Item = (String, Option<IpAddr>)> {
 }
 
 /// The interface of this host that has `address`.
-pub(crate) fn interface_with(address: IpAddr) -> Option<String> {
+pub fn interface_with(address: IpAddr) -> Option<String> {
     addresses().find(|(_, held)| *held == Some(address)).map(|(name, _)| name)
 }
 
