@@ -40,3 +40,4 @@ pub use link::{Link, Payload, Route};
 pub use memory::{Extent, Fault, Memory};
 pub use qp::direct;
 pub use settings::{FRAME_OVERHEAD, MAX_MESSAGE, Settings};
+pub use verbs::room_for;

@@ -23,7 +23,9 @@ impl Manager {
             return Err(connection.cannot("connect"));
         }
         let Some(local_id) = self.table.free_id() else {
-            return Err(Errno::ENOMEM.because(format!("{MAX_CONNECTIONS} connections are open or in time-wait")));
+            return Err(Errno::ENOMEM
+                .because(format!("{MAX_CONNECTIONS} connections are open or in time-wait"))
+                .at_limit());
         };
         let cx = &mut self.context;
         cx.now = now;

@@ -27,7 +27,7 @@ pub(crate) fn within(name: &str, value: u32, limit: u32) -> Result<()> {
 }
 
 /// Refuses one more object of a kind that is used up.
-fn room_for(objects: &str, count: usize, limit: u32) -> Result<()> {
+pub fn room_for(objects: &str, count: usize, limit: u32) -> Result<()> {
     if count >= limit as usize {
         return Err(Errno::ENOMEM.because(format!("all {limit} {objects} of this device are in use")).at_limit());
     }

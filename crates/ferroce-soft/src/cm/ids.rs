@@ -5,7 +5,7 @@ use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 
 use ferroce_engine::cm::{Endpoint, Path};
-use ferroce_engine::{Time, check_memory};
+use ferroce_engine::{Time, check_memory, room_for};
 use ferroce_provider::cm::{CmChannel, CmEvent, CmEventKind, CmId, CmOption, PortSpace};
 use ferroce_provider::{Errno, Error, Result};
 
@@ -16,7 +16,7 @@ use crate::events::EventQueue;
 const MAX_ACK_TIMEOUT: u8 = 31;
 
 /// With this many identifiers, twice the most connections, the program can make no more.
-const MAX_IDS: usize = 1 << 18;
+const MAX_IDS: u32 = 1 << 18;
 
 pub(super) struct Channel {
     queue: Arc<EventQueue<CmEvent>>,
@@ -145,11 +145,7 @@ impl Service {
     }
 
     pub(super) fn create_id(&mut self, channel: CmChannel, space: PortSpace) -> Result<CmId> {
-        if self.ids.len() >= MAX_IDS {
-            return Err(Errno::ENOMEM
-                .because(format!("all {MAX_IDS} identifiers of this device are in use"))
-                .at_limit());
-        }
+        room_for("identifiers", self.ids.len(), MAX_IDS)?;
         check_memory(0)?;
         let id = self.manager.new_id();
         self.insert(id, channel, space).map(|_| id)
