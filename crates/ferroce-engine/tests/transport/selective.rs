@@ -5,6 +5,7 @@ use std::time::Duration;
 use ferroce_engine::Settings;
 use ferroce_transport::{GoBackN, Irn, Transport};
 
+use crate::allocations::LARGEST;
 use crate::fixture::*;
 
 fn irn(settings: &mut Settings, max_in_flight: u32) {
@@ -81,6 +82,18 @@ fn failed_qps_give_back_the_buffers_that_the_device_has_for_early_packets() {
         p.b.enter(QpState::Error);
         p.add_qps(IRN);
     }
+}
+
+#[test]
+fn without_memory_to_hold_early_packets_a_gap_means_going_back() {
+    let mut p = Pair::new(IRN);
+    p.lose(A, [1]);
+    p.a.post(1, Write(p.b.remote(0)), 0, 4096);
+    LARGEST.set(32 << 10);
+    p.run_for(4 * LATENCY);
+    LARGEST.set(usize::MAX);
+    assert_eq!(p.psns(A), [0, 1, 2, 3, 1, 2, 3]);
+    assert_eq!((p.a.sent(), p.b.ram.stores()), (succeeded([1]), in_order(4)));
 }
 
 #[test]

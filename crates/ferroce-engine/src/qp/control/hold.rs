@@ -2,8 +2,10 @@
 
 use std::collections::VecDeque;
 
+use ferroce_provider::Result;
 use ferroce_wire::{Headers, Packet};
 
+use crate::allocation::{check_memory, no_memory};
 use crate::psn;
 
 /// The most packets that all of a device's QPs hold together: 16 MiB at the largest MTU.
@@ -43,7 +45,7 @@ impl Hold {
     pub(super) fn insert(&mut self, spares: &mut Spares, packet: &Packet<'_>) -> bool {
         let place = self.packets.binary_search_by(|held| psn::distance(packet.headers.psn, held.headers.psn).cmp(&0));
         let Err(place) = place else { return true };
-        if spares.lent == DEVICE_LIMIT {
+        if spares.lent == DEVICE_LIMIT || self.make_room(spares, packet.payload.len()).is_err() {
             return false;
         }
         spares.lent += 1;
@@ -51,6 +53,18 @@ impl Hold {
         packet.payload.clone_into(&mut payload);
         self.packets.insert(place, Early { headers: packet.headers, payload });
         true
+    }
+
+    /// Fails if one more packet needs memory that is not there.
+    fn make_room(&mut self, spares: &mut Spares, len: usize) -> Result<()> {
+        let has_buffer = spares.buffers.last().is_some_and(|buffer| buffer.capacity() >= len);
+        if has_buffer && self.packets.len() < self.packets.capacity() {
+            return Ok(());
+        }
+        self.packets.try_reserve(1).map_err(no_memory)?;
+        // Taking a buffer back cannot fail.
+        spares.buffers.try_reserve(spares.lent + 1).map_err(no_memory)?;
+        check_memory(len)
     }
 
     /// The first packet, unless a gap remains before it.
