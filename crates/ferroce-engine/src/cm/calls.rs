@@ -9,7 +9,7 @@ use super::outbox::Cause;
 use super::path::{HOP_LIMIT, Path};
 use super::table::MAX_CONNECTIONS;
 use super::{Context, Manager, timing};
-use crate::Time;
+use crate::{Time, check_memory};
 
 const DEFAULT_PKEY: u16 = 0xffff;
 const PERMISSIVE_LID: u16 = 0xffff;
@@ -27,6 +27,7 @@ impl Manager {
                 .because(format!("{MAX_CONNECTIONS} connections are open or in time-wait"))
                 .at_limit());
         };
+        check_memory(0)?;
         let cx = &mut self.context;
         cx.now = now;
         let service = ServiceId::new(space as u16, path.peer.port());

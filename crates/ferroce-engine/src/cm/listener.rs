@@ -12,10 +12,11 @@ use super::outbox::Cause;
 use super::path::Origin;
 use super::table::PeerKey;
 use super::{Manager, timing};
+use crate::check_memory;
 
 /// The backlog of a listener that asks for none or for more, as on Linux.
 const MAX_BACKLOG: u32 = 1024;
-/// The most requests held for a listener whose backlog is full. Others are dropped, and come again.
+/// The most requests held for a listener whose backlog is full.
 const MAX_HELD: usize = 4096;
 
 /// A local address that is bound or listened on.
@@ -177,8 +178,10 @@ impl Manager {
         Ok((listener, connection, private_data))
     }
 
+    /// Drops the request if there is no room or no memory for it. Its client asks again.
     fn hold(&mut self, id: CmId, connection: Connection, param: ConnParam) {
-        if let Some(listener) = self.listeners.get_mut(id).filter(|listener| listener.held.len() < MAX_HELD) {
+        let Some(listener) = self.listeners.get_mut(id) else { return };
+        if listener.held.len() < MAX_HELD && listener.held.try_reserve(1).is_ok() && check_memory(0).is_ok() {
             listener.held.push_back((connection.local_id, param));
             self.table.insert(connection);
             self.announce(id);

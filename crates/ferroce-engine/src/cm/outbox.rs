@@ -11,7 +11,7 @@ use ferroce_wire::cm::{self as wire, MAD_LEN, Mad};
 use ferroce_wire::{Headers, Opcode};
 
 use super::timing::Backoff;
-use crate::{Link, Payload, Route, Time};
+use crate::{Link, Payload, Route, Time, check_memory};
 
 const WINDOW: usize = 32;
 const BURST: usize = 32;
@@ -109,11 +109,12 @@ impl Outbox {
     /// Sends a message once.
     pub(super) fn answer(&mut self, cause: Cause, (route, mad): (Route, Mad)) {
         let (for_one, for_all) = cause.limits();
-        if self.answer_counts[cause as usize] >= for_all {
+        // The last of the memory is left to the connections that exist.
+        if self.answer_counts[cause as usize] >= for_all || matches!(cause, Cause::Stray) && check_memory(0).is_err() {
             return;
         }
         let peer = self.peer(route.destination);
-        if peer.answer_counts[cause as usize] < for_one {
+        if peer.answer_counts[cause as usize] < for_one && peer.answers.try_reserve(1).is_ok() {
             peer.answers.push_back((cause, Datagram { route, bytes: mad.emit() }));
             peer.answer_counts[cause as usize] += 1;
             self.answer_counts[cause as usize] += 1;

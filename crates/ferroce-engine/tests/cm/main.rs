@@ -1,7 +1,10 @@
 //! The connection manager, between two ends in virtual time.
 
+#[path = "../../../ferroce-wire/tests/support/allocations.rs"]
+mod allocations;
 mod bad_input;
 mod disconnect;
+mod exhaustion;
 mod handshake;
 mod lookup;
 mod model;
