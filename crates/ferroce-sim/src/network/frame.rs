@@ -13,10 +13,12 @@ pub(crate) const FRAMING: usize = 14 + 20 + 8 + 4;
 pub(crate) const IPV6_EXTRA: usize = 20;
 /// What telemetry adds to a packet before its first record.
 pub(crate) const TELEMETRY_HEADER: usize = 2;
+/// What each record adds: its size in HPCC's packed format.
+pub(super) const TELEMETRY_RECORD: usize = 8;
 /// The preamble and the gap between frames, which take time but no buffer.
 pub(super) const GAP: u64 = 20;
 pub(super) const LARGEST: u64 =
-    (MAX_PACKET_LEN + FRAMING + IPV6_EXTRA + TELEMETRY_HEADER + MAX_HOPS * Hop::WIRE_LEN) as u64;
+    (MAX_PACKET_LEN + FRAMING + IPV6_EXTRA + TELEMETRY_HEADER + MAX_HOPS * TELEMETRY_RECORD) as u64;
 
 static ZEROS: [u8; MAX_PAYLOAD_LEN] = [0; MAX_PAYLOAD_LEN];
 

@@ -24,7 +24,7 @@ use self::agenda::Agenda;
 use self::batch::Batch;
 pub(crate) use self::batch::prefetch;
 use self::buffer::Buffer;
-use self::frame::{Frame, GAP, Pool};
+use self::frame::{Frame, GAP, Pool, TELEMETRY_RECORD};
 use self::port::{End, PICOS, Port, Tally};
 use self::routes::Routes;
 pub use self::stats::{PortId, PortStats, SwitchStats};
@@ -265,7 +265,7 @@ impl Network {
         }
         if frame.telemetry > 0 && held_by.is_some() {
             frame.telemetry -= 1;
-            frame.len += Hop::WIRE_LEN as u16;
+            frame.len += TELEMETRY_RECORD as u16;
             let (sent, rate) = (port.bytes + port.packets * GAP, self.tallies[index].rate as f64);
             self.pool.cargo(&frame).hops.push(Hop::new(Time(now), port.queue, sent, rate));
         }

@@ -297,9 +297,6 @@ pub struct Hop {
 }
 
 impl Hop {
-    /// What a record adds to a packet on a simulated link: its size in HPCC's packed format.
-    pub const WIRE_LEN: usize = 8;
-
     /// A record with these values.
     pub fn new(time: Time, queue: u64, sent: u64, rate: f64) -> Self {
         Self { time, queue, sent, rate }
