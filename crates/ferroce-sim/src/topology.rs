@@ -98,8 +98,24 @@ pub struct Topology {
 
 impl Topology {
     /// The most hosts in one fabric.
+    ///
+    /// ```
+    /// use std::time::Duration;
+    /// use ferroce_sim::{LinkSpec, Topology};
+    ///
+    /// let link = LinkSpec::new(100_000_000_000, Duration::from_micros(1));
+    /// assert!(Topology::star(Topology::MAX_HOSTS + 1, link).is_err());
+    /// ```
     pub const MAX_HOSTS: usize = 1 << 16;
     /// The most switches in one fabric: those of the largest fat tree.
+    ///
+    /// ```
+    /// use ferroce_sim::Topology;
+    ///
+    /// let mut topology = Topology::new();
+    /// while topology.add_switch().is_ok() {}
+    /// assert_eq!(topology.switches(), Topology::MAX_SWITCHES);
+    /// ```
     pub const MAX_SWITCHES: usize = 5120;
 
     /// A fabric with nothing in it yet.

@@ -20,6 +20,13 @@ pub struct Time(pub u64);
 
 impl Time {
     /// A deadline that never comes.
+    ///
+    /// ```
+    /// use std::time::Duration;
+    /// use ferroce_transport::Time;
+    ///
+    /// assert_eq!(Time(1) + Duration::MAX, Time::NEVER);
+    /// ```
     pub const NEVER: Self = Self(u64::MAX);
 }
 

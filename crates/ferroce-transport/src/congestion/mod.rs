@@ -13,6 +13,16 @@ pub use self::timely::Timely;
 use crate::{Connection, Time};
 
 /// The most hops that one packet's telemetry holds.
+///
+/// ```
+/// use ferroce_transport::{Ack, Hop, MAX_HOPS};
+///
+/// let mut last = [Hop::default(); MAX_HOPS]; // a controller keeps any path without allocating
+/// let (path, mut ack) = ([Hop::default(); 3], Ack::default());
+/// ack.hops = &path;
+/// last[..ack.hops.len()].copy_from_slice(ack.hops);
+/// assert_eq!(last[..3], path);
+/// ```
 pub const MAX_HOPS: usize = 8;
 
 /// An algorithm with its parameters, which makes each QP's [`Controller`].

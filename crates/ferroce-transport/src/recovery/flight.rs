@@ -3,6 +3,15 @@
 use std::ops::Range;
 
 /// How far beyond a gap a receiver can hold packets.
+///
+/// ```
+/// use ferroce_transport::{Flight, MAX_HELD};
+///
+/// let mut flight = Flight::default();
+/// flight.set_packets(0..5000);
+/// flight.set_held(&[0xff; 500]); // a longer report is cut
+/// assert_eq!(flight.last_held(), Some(MAX_HELD.into()));
+/// ```
 pub const MAX_HELD: u32 = 1024;
 
 /// A QP's unacknowledged packets. They are numbered like PSNs, but never wrap.
