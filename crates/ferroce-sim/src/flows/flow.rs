@@ -110,12 +110,13 @@ pub(super) struct Message {
     pub(super) tag: u64,
     pub(super) bytes: u64,
     pub(super) posted: Duration,
+    /// How many WRITEs it takes.
+    parts: u64,
 }
 
 impl Message {
-    /// How many WRITEs it takes.
-    fn parts(&self) -> u64 {
-        self.bytes.div_ceil(MAX_MESSAGE.into()).max(1)
+    pub(super) fn new(tag: u64, bytes: u64, posted: Duration) -> Self {
+        Self { tag, bytes, posted, parts: bytes.div_ceil(MAX_MESSAGE.into()).max(1) }
     }
 }
 
@@ -161,16 +162,23 @@ impl Flow {
             host.outstanding += 1;
             self.outstanding += 1;
             self.next =
-                if self.next.1 + 1 == message.parts() { (self.next.0 + 1, 0) } else { (self.next.0, self.next.1 + 1) };
+                if self.next.1 + 1 == message.parts { (self.next.0 + 1, 0) } else { (self.next.0, self.next.1 + 1) };
         }
         Ok(())
+    }
+
+    /// Ends the message that is partly posted with the WRITEs that it has. The rest, maybe billions, would be flushed.
+    pub(super) fn cut_short(&mut self) {
+        if let (index, posted @ 1..) = self.next {
+            (self.messages[index].parts, self.next) = (posted, (index + 1, 0));
+        }
     }
 
     /// Notes that a WRITE is over, and returns the message if that ends one.
     pub(super) fn retire(&mut self) -> Option<Message> {
         self.outstanding -= 1;
         self.done += 1;
-        if self.done < self.messages.front()?.parts() {
+        if self.done < self.messages.front()?.parts {
             return None;
         }
         (self.done, self.next.0) = (0, self.next.0 - 1);

@@ -234,7 +234,7 @@ impl Simulation {
     pub fn post(&mut self, id: FlowId, bytes: u64, tag: u64) -> Result<(), Error> {
         let (host, posted) = (self.open(id)?.sender.host, self.now());
         if let Slot::Open(flow) = &mut self.flows[id.0] {
-            flow.messages.push_back(Message { tag, bytes, posted });
+            flow.messages.push_back(Message::new(tag, bytes, posted));
         }
         self.refill(id);
         self.settle(host);
@@ -352,8 +352,12 @@ impl Simulation {
         let (id, host) = (FlowId(completion.wr_id as usize), &mut self.hosts[index]);
         let Slot::Open(flow) = &mut self.flows[id.0] else { return };
         host.outstanding -= 1;
-        if let Some(Message { tag, bytes, posted }) = flow.retire() {
-            self.notices.push_back(if completion.status == WcStatus::Success {
+        let succeeded = completion.status == WcStatus::Success;
+        if !succeeded {
+            flow.cut_short();
+        }
+        if let Some(Message { tag, bytes, posted, .. }) = flow.retire() {
+            self.notices.push_back(if succeeded {
                 Notice::Completed { flow: id, tag, bytes, posted }
             } else {
                 let reason = host.nic.engine.explain_failure(flow.sender.qp);

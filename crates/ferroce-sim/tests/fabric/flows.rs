@@ -80,6 +80,19 @@ fn a_partition_fails_every_message_with_the_cause_unless_it_heals_in_time() {
 }
 
 #[test]
+fn endless_messages_fail_without_their_parts_being_flushed_one_by_one() {
+    let mut sim = Simulation::new(&Topology::star(2, LINK).unwrap(), &SwitchSpec::default(), &windowed(1), 1).unwrap();
+    sim.network_mut().partition(&[1]).unwrap();
+    let flow = send(&mut sim, 0, 1, 1 << 44);
+    sim.post(flow, 1 << 44, 1).unwrap();
+    for expected in 0..2 {
+        assert!(matches!(sim.run_until(Duration::MAX), Ok(Some(Notice::Failed { tag, .. })) if tag == expected));
+    }
+    assert!(sim.flow_counters(flow).req_cqe_error <= 2 * u64::from(FlowOptions::default().queue_depth));
+    assert_eq!(sim.run_until(Duration::MAX), Ok(None));
+}
+
+#[test]
 fn a_cut_link_loses_all_until_it_is_mended() {
     let mut sim = star(2, &SwitchSpec::default());
     let port = sim.network().host_port(1).unwrap();
