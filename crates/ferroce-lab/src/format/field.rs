@@ -3,7 +3,7 @@
 use std::ops::RangeInclusive;
 use std::time::Duration;
 
-use super::tree::{Fault, Node, Result, Value, join};
+use super::tree::{Fault, Node, Result, Value, canonical, join};
 use crate::error::suggest;
 use crate::limits;
 use crate::units::{self, Scale};
@@ -190,8 +190,7 @@ impl<'a> Field<'a> {
 
     /// One of `names`, in any letter case and with `_` or `-`.
     pub(super) fn choice(&self, names: &[&'static str]) -> Result<Read<&'static str>> {
-        let find =
-            |text: &str| names.iter().copied().find(|name| *name == text.trim().to_lowercase().replace('_', "-"));
+        let find = |text: &str| names.iter().copied().find(|name| *name == canonical(text));
         if let Some(value @ Value::Text(text)) = self.value()
             && find(text).is_none()
         {

@@ -130,10 +130,11 @@ impl Node {
     /// Lays `over` on this node, whose key is `path`. Tables merge, and anything else replaces.
     pub(super) fn overlay(&mut self, over: &Node, path: &str) -> Result<()> {
         // The keys of one kind of topology or workload mean nothing to another.
-        let other_kind = over
-            .get("kind")
-            .zip(self.get("kind"))
-            .is_some_and(|(new, old)| !new.value.to_string().eq_ignore_ascii_case(&old.value.to_string()));
+        let other_kind =
+            over.get("kind").zip(self.get("kind")).is_some_and(|(new, old)| match (&new.value, &old.value) {
+                (Value::Text(new), Value::Text(old)) => canonical(new) != canonical(old),
+                _ => true,
+            });
         let alone = matches!(&over.value, Value::Table(changes) if changes.len() == 1);
         match (&mut self.value, &over.value) {
             (Value::Table(entries), Value::Table(changes)) if alone || !other_kind => {
@@ -167,6 +168,11 @@ impl Node {
     pub(super) fn is_table(&self) -> bool {
         matches!(self.value, Value::Table(_))
     }
+}
+
+/// The one spelling of a name that may be in any letter case, and with `_` or `-`.
+pub(super) fn canonical(name: &str) -> String {
+    name.trim().to_lowercase().replace('_', "-")
 }
 
 /// The dotted name of `key` in the table at `path`.

@@ -47,6 +47,16 @@ fn a_case_changes_one_workload_by_number_or_replaces_a_kind() {
 }
 
 #[test]
+fn another_spelling_of_a_kind_keeps_the_files_keys() {
+    let [run] = runs(
+        r#"topology = { kind = "star", hosts = 2 }
+        workload = { kind = "all-to-all", size = 1, connections = 3 }
+        case = { name = "larger", workload = { kind = "All_To_All", size = 2 } }"#,
+    );
+    assert_eq!(run.flows, 6);
+}
+
+#[test]
 fn one_seed_gives_one_result_alone_or_in_a_sweep() {
     let scenario = Scenario::parse(RANDOM).unwrap();
     let alone = scenario.clone().with_seed(7).unwrap().run().unwrap();
