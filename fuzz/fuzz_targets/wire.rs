@@ -6,11 +6,10 @@ use std::net::SocketAddr;
 
 use ferroce_wire::cm::{IpHeader, Mad, Message};
 use ferroce_wire::extension::Report;
-use ferroce_wire::{MAX_PACKET_LEN, Packet, grh, icrc, peek_dest_qp};
+use ferroce_wire::{MAX_PACKET_LEN, Packet, grh, icrc};
 
 fn check_packet(packet: Packet<'_>, datagram: &[u8]) {
     let Packet { headers, payload } = packet;
-    assert_eq!(peek_dest_qp(datagram), Some(headers.dest_qp), "it would be steered to another QP");
     let mut again = vec![0; headers.packet_len(payload.len())];
     let header_len = headers.emit(payload.len(), &mut again);
     again[header_len..][..payload.len()].copy_from_slice(payload);

@@ -233,7 +233,7 @@ impl<M: Memory> Engine<M> {
     pub fn poll_transmit_turn(&mut self, now: Time, link: &mut impl Link) -> bool {
         self.device.now = now;
         if !std::mem::take(&mut self.unpaced_first) {
-            self.poll_requests(now, link);
+            self.poll_requests(link);
         }
         if !self.unpaced.is_empty() {
             self.unpaced_first = !link.has_room();
@@ -242,14 +242,12 @@ impl<M: Memory> Engine<M> {
         self.wants_to_transmit() && link.has_room()
     }
 
-    /// Gives `link` one reliable QP's turn of requests, and tells whether any was waiting.
+    /// Gives `link` one reliable QP's turn of requests, if any is waiting.
     #[inline]
-    pub fn poll_requests(&mut self, now: Time, link: &mut impl Link) -> bool {
-        self.device.now = now;
-        let Some((index, allowance)) = self.device.flow.next_turn() else { return false };
+    fn poll_requests(&mut self, link: &mut impl Link) {
+        let Some((index, allowance)) = self.device.flow.next_turn() else { return };
         self.qps[index].take_paced_turn(&mut self.device, link, allowance);
         self.schedule(index);
-        true
     }
 
     /// Gives `link` one QP's turn of what no window holds back, and tells whether any was waiting: CNPs, ACKs,

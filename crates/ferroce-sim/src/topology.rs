@@ -89,8 +89,7 @@ impl LinkSpec {
 /// ```
 #[derive(Clone, Debug, Default)]
 pub struct Topology {
-    /// Each host's link.
-    pub(crate) hosts: Vec<usize>,
+    hosts: usize,
     pub(crate) switches: usize,
     /// A host is always the first end.
     pub(crate) links: Vec<([Node; 2], LinkSpec)>,
@@ -222,10 +221,10 @@ impl Topology {
     /// # Ok::<(), Box<dyn std::error::Error>>(())
     /// ```
     pub fn add_host(&mut self, switch: usize, link: LinkSpec) -> Result<usize, Error> {
-        let host = self.hosts.len();
+        let host = self.hosts;
         ensure!(host < Self::MAX_HOSTS, "a fabric has at most {} hosts", Self::MAX_HOSTS);
         self.add_link(Node::Host(host), switch, link)?;
-        self.hosts.push(self.links.len() - 1);
+        self.hosts += 1;
         Ok(host)
     }
 
@@ -286,7 +285,7 @@ impl Topology {
 
     /// How many hosts it has.
     pub fn hosts(&self) -> usize {
-        self.hosts.len()
+        self.hosts
     }
 
     /// How many switches it has.

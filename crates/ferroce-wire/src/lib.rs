@@ -20,7 +20,7 @@ mod syndrome;
 
 pub use headers::Headers;
 pub use opcode::{Extra, Kind, Opcode, Position, Transport};
-pub use packet::{Packet, ParseError, peek_dest_qp};
+pub use packet::{Packet, ParseError};
 pub use syndrome::{NakCode, Syndrome};
 
 /// The UDP destination port of RoCEv2.

@@ -38,12 +38,6 @@ impl<'a> Packet<'a> {
     }
 }
 
-/// The destination QP number of a datagram that is long enough to hold a BTH. Nothing else is checked.
-#[inline]
-pub fn peek_dest_qp(mut datagram: &[u8]) -> Option<u32> {
-    take::<Bth>(&mut datagram).map(|bth| bth.dest_qp.into())
-}
-
 /// Why a datagram is not a packet.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]

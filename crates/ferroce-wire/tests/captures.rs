@@ -7,7 +7,7 @@ use std::path::Path;
 use std::{env, fs};
 
 use ferroce_wire::icrc::Flow;
-use ferroce_wire::{Extra, Headers, Kind, NakCode, Opcode, Packet, Position, Syndrome, grh, peek_dest_qp};
+use ferroce_wire::{Extra, Headers, Kind, NakCode, Opcode, Packet, Position, Syndrome, grh};
 use frames::{Frame, capture};
 
 fn ip_id(frame: &Frame) -> u16 {
@@ -20,7 +20,6 @@ fn assert_round_trip(frame: &Frame, name: &str) {
     assert_eq!(flow.verify(&frame.packet), Some(ip_id(frame)), "{name}");
 
     let Packet { headers, payload } = Packet::parse(&frame.packet).unwrap();
-    assert_eq!(peek_dest_qp(&frame.packet), Some(headers.dest_qp), "{name}");
     let mut emitted = vec![0; headers.packet_len(payload.len())];
     let header_len = headers.emit(payload.len(), &mut emitted);
     emitted[header_len..][..payload.len()].copy_from_slice(payload);

@@ -8,7 +8,7 @@ use std::net::IpAddr;
 use ferroce_wire::extension::{HopRecord, Offer, Report};
 use ferroce_wire::{
     Extra, Headers, ICRC_LEN, Kind, MAX_HEADER_LEN, MAX_PACKET_LEN, Opcode, Packet, ParseError, Position, Syndrome,
-    Transport, grh, peek_dest_qp,
+    Transport, grh,
 };
 use proptest::collection::vec;
 use proptest::prelude::*;
@@ -114,7 +114,6 @@ proptest! {
 
     #[test]
     fn no_bytes_panic(bytes in vec(any::<u8>(), 0..64), grh: [u8; 40]) {
-        prop_assert_eq!(peek_dest_qp(&bytes).is_some(), bytes.len() >= 12);
         if let Ok(packet) = Packet::parse(&bytes) {
             prop_assert!(packet.payload.len() < bytes.len());
         }
