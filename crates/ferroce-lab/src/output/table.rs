@@ -32,8 +32,8 @@ struct Builder<'a> {
 impl<'a> Builder<'a> {
     fn new(runs: &'a [Run]) -> Self {
         let mut table = Self { runs, columns: Vec::new() }.column("case", |run| run.case.clone());
-        for (index, (key, _)) in runs.iter().take(1).flat_map(|run| run.sweep.iter().enumerate()) {
-            table = table.column(key, |run| Some(run.sweep[index].1.clone()));
+        for (key, _) in runs.iter().take(1).flat_map(|run| &run.sweep) {
+            table = table.column(key, |run| Some(run.sweep.iter().find(|(other, _)| other == key)?.1.clone()));
         }
         table.columns.iter_mut().for_each(|column| column.names = true);
         table
