@@ -48,20 +48,21 @@ pub(super) fn offset_in(touch: Touch, addr: u64, len: u64) -> Option<u64> {
     touch.addr.checked_sub(addr).filter(|&offset| offset <= len && touch.len as u64 <= len - offset)
 }
 
+/// What requests call the first byte of a region or window that was given `iova`.
+pub(super) fn first_address(iova: u64, access: Access) -> u64 {
+    if access.contains(Access::ZERO_BASED) { 0 } else { iova }
+}
+
 impl Audit {
     pub(super) fn grant_region(&mut self, key: u32, mut span: MrInit) {
-        if span.access.contains(Access::ZERO_BASED) {
-            span.iova = 0;
-        }
+        span.iova = first_address(span.iova, span.access);
         self.grants.push(Grant { key, span, window: None });
     }
 
     /// A bind takes effect at some time after its post, so it counts from then.
     pub(super) fn grant_window(&mut self, bind: &Bind, region: u32, only_for: Option<u32>) {
         let mut span = MrInit::new(bind.addr, bind.length, bind.access);
-        if bind.access.contains(Access::ZERO_BASED) {
-            span.iova = 0;
-        }
+        span.iova = first_address(bind.addr, bind.access);
         self.grants.push(Grant { key: bind.rkey, span, window: Some(Window { region, only_for }) });
     }
 

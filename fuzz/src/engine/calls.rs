@@ -4,7 +4,7 @@ use arbitrary::Arbitrary;
 use ferroce_provider::{Bind, MrChange, MrInit, MwType, next_rkey};
 
 use super::World;
-use super::audit::offset_in;
+use super::audit::{first_address, offset_in};
 use super::fixture::*;
 use super::ledger::Request;
 use super::values::{Key, Len, Place};
@@ -215,8 +215,7 @@ impl World {
         let (addr, length) = (target.addr, target.length.into());
         let bind = Bind { mw: mw.handle, rkey: mw.rkey, mr: Some(mr.handle), addr, length, access };
         side.audit.grant_window(&bind, mr.rkey, (*mw_type == MwType::Type2).then_some(qp_num));
-        let iova = if access.contains(Access::ZERO_BASED) { 0 } else { addr };
-        side.keys.push(Key { key: bind.rkey, iova, len: length });
+        side.keys.push(Key { key: bind.rkey, iova: first_address(addr, access), len: length });
         self.post(index, lane, BindWindow(bind), &[], SendFlags::SIGNALED);
     }
 

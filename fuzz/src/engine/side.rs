@@ -2,7 +2,7 @@
 
 use ferroce_provider::{Mr, MrInit, Mw, MwType, Qp, QpType, UdDestination, WorkCompletion};
 
-use super::audit::Audit;
+use super::audit::{Audit, first_address};
 use super::fixture::*;
 use super::ledger::Ledger;
 use super::values::Key;
@@ -33,8 +33,7 @@ pub(super) struct Side {
 
 impl Side {
     pub(super) fn add_region(&mut self, mr: Mr, init: MrInit, is_in_our_pd: bool) {
-        let iova = if init.access.contains(Access::ZERO_BASED) { 0 } else { init.iova };
-        self.keys.push(Key { key: mr.rkey, iova, len: init.length });
+        self.keys.push(Key { key: mr.rkey, iova: first_address(init.iova, init.access), len: init.length });
         self.regions.push(mr);
         if is_in_our_pd {
             self.audit.grant_region(mr.rkey, init);
