@@ -65,6 +65,13 @@ fn values_are_read_as_people_type_them() {
 }
 
 #[test]
+fn a_value_in_layers_of_quotes_means_the_same_to_a_child() {
+    for value in [r#"""eth0"""#, r#"' "eth0" '"#, "\"\u{feff}eth0\""] {
+        assert_eq!(with("net", value).unwrap().net.as_deref(), Some("eth0"), "{value}");
+    }
+}
+
+#[test]
 fn repeatable_options_add_up() {
     let mut config = with("fault", "loss=1%,rate=1Gbps").unwrap();
     assert_eq!(config.names(), ["ferroce0"]);

@@ -6,9 +6,16 @@ use std::str::FromStr;
 use super::{LinkKind, Parsed};
 
 /// Strips what editors and env files leave around a value: blanks, a byte-order mark, quotes.
-pub(super) fn tidy(text: &str) -> &str {
-    let text = text.trim_matches(|c: char| c.is_whitespace() || c == '\u{feff}');
-    ['"', '\''].iter().find_map(|&quote| text.strip_prefix(quote)?.strip_suffix(quote)).map_or(text, str::trim)
+///
+/// It strips every layer, since a child tidies the value again and must get the same.
+pub(super) fn tidy(mut text: &str) -> &str {
+    loop {
+        text = text.trim_matches(|c: char| c.is_whitespace() || c == '\u{feff}');
+        match ['"', '\''].iter().find_map(|&quote| text.strip_prefix(quote)?.strip_suffix(quote)) {
+            Some(inside) => text = inside,
+            None => return text,
+        }
+    }
 }
 
 /// The items of a list.
