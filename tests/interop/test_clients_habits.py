@@ -35,6 +35,17 @@ def test_scenario(host, build, program, scenario):
     assert host.run(*host.rdma(build(program), scenario, options=options)).stderr == ""
 
 
+# One takes away the memory that valgrind needs, and one starts /proc/self/exe, which is valgrind.
+UNDER_VALGRIND = [pair for pair in SCENARIOS if not pair[1].startswith(("what_has_run_out", "fork_and_exec"))]
+
+
+@pytest.mark.parametrize(("program", "scenario"), UNDER_VALGRIND)
+def test_scenario_under_valgrind(host, build, program, scenario):
+    need("valgrind")
+    valgrind = ("valgrind", "--quiet", "--error-exitcode=99", "--fair-sched=yes", "--read-inline-info=no")
+    host.run(*host.rdma(*valgrind, build(program), scenario, options=["--quiet"]), timeout=120)
+
+
 def test_names_and_rates_are_the_real_librarys(host, build):
     command = [build("calls"), "print_names_and_rates"]
     assert host.run(*host.rdma(*command)).stdout == host.run(*command).stdout

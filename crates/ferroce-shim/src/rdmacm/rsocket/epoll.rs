@@ -107,7 +107,7 @@ impl Set {
         let (fd, no_mask) = (self.kernel.as_raw_fd(), ptr::null::<libc::sigset_t>());
         // SAFETY: the slice is as long as is said.
         let result =
-            unsafe { libc::syscall(libc::SYS_epoll_pwait, fd, events.as_mut_ptr(), events.len(), 0, no_mask, 0) };
+            unsafe { libc::syscall(libc::SYS_epoll_pwait, fd, events.as_mut_ptr(), events.len(), 0, no_mask, 0_usize) };
         checked("epoll_wait", result).map(|count| count as usize)
     }
 
