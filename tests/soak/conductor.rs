@@ -139,7 +139,7 @@ fn settle(options: &Options, cast: &mut Cast<'_>, seat: usize, record: &mut Reco
         cast.order(seat, "trim");
         cast.catch_up()?;
         record.latest = Holdings::of(cast.pid(seat))?;
-        let Some(excess) = was_busy.or(record.latest.excess(limit)) else { break };
+        let Some(excess) = was_busy.or(record.latest.excess(limit)).filter(|_| options.leaks) else { break };
         ensure!(start.elapsed() < 2 * options.patience, "leak: at rest, survivor {seat} has {excess}");
         cast.listen_until(Instant::now() + Duration::from_millis(20))?;
     }

@@ -66,6 +66,9 @@ pub(crate) struct Options {
     /// Whether retries may run out against a living peer, as they do when the machine starves it.
     #[arg(long, default_value_t = false, action = ArgAction::Set)]
     pub(crate) busy: bool,
+    /// Whether to look for leaks. A sanitizer's own threads and memory would pass for them.
+    #[arg(long, default_value_t = true, action = ArgAction::Set)]
+    pub(crate) leaks: bool,
 }
 
 fn minutes(text: &str) -> Result<f64> {
@@ -100,11 +103,11 @@ impl Options {
 
     /// The arguments that give these options again.
     pub(crate) fn arguments(&self) -> String {
-        let Self { load, link, minutes, kills, seed, timeout, patience, busy } = self;
+        let Self { load, link, minutes, kills, seed, timeout, patience, busy, leaks } = self;
         let (load, patience) = (load.name(), patience.as_secs());
         format!(
             "--load {load} --link {link} --minutes {minutes} --kills {kills} --seed {seed} --timeout {timeout} \
-             --patience {patience} --busy {busy}"
+             --patience {patience} --busy {busy} --leaks {leaks}"
         )
     }
 
