@@ -109,12 +109,14 @@ impl Outbox {
     /// Sends a message once.
     pub(super) fn answer(&mut self, cause: Cause, (route, mad): (Route, Mad)) {
         let (for_one, for_all) = cause.limits();
+        let waiting = self.peers.get(&route.destination).map_or(0, |peer| peer.answer_counts[cause as usize]);
+        let is_full = waiting >= for_one || self.answer_counts[cause as usize] >= for_all;
         // The last of the memory is left to the connections that exist.
-        if self.answer_counts[cause as usize] >= for_all || matches!(cause, Cause::Stray) && check_memory(0).is_err() {
+        if is_full || matches!(cause, Cause::Stray) && check_memory(0).is_err() {
             return;
         }
         let peer = self.peer(route.destination);
-        if peer.answer_counts[cause as usize] < for_one && peer.answers.try_reserve(1).is_ok() {
+        if peer.answers.try_reserve(1).is_ok() {
             peer.answers.push_back((cause, Datagram { route, bytes: mad.emit() }));
             peer.answer_counts[cause as usize] += 1;
             self.answer_counts[cause as usize] += 1;
