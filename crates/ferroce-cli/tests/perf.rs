@@ -199,7 +199,7 @@ fn strangers_are_told_from_clients() {
     for (greeting, error) in [
         ("GET / HTTP/1.0", "is not `ferroce perf`"),
         (r#"{"ferroce_perf": 99, "test": "read-bw"}"#, "speaks version 99"),
-        (r#"{"ferroce_perf": 1, "test": "a\u001b[2J\nb"}"#, "runs a [2J b,"),
+        (r#"{"ferroce_perf": 1, "test": "a\u001b[2J\nb"}"#, "runs a?[2J?b,"),
         ("{\"ferroce_perf\": 1, \"test\": \"read-bw\"}\n{\"start\": 0}", "malformed message"),
     ] {
         let (server, tcp_port) = Ferroce::listen("read-bw", free_port().unwrap());

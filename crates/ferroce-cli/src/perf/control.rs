@@ -8,6 +8,7 @@ use std::io::{BufRead, BufReader, Read, Write};
 use std::os::fd::{AsFd, OwnedFd};
 
 use anyhow::{Error, Result, anyhow, bail, ensure};
+use ferroce_doctor::report::printable;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use serde::{Deserialize, Serialize};
 
@@ -69,7 +70,7 @@ impl Control {
         };
         let version = hello.ferroce_perf;
         ensure!(version == VERSION, "{peer} speaks version {version} of this test and we {VERSION}; use one release");
-        let theirs = printable(hello.test);
+        let theirs = printable(&hello.test);
         ensure!(theirs == test.to_string(), "the ends disagree: {peer} runs {theirs}, and this end {test}");
         Ok(control)
     }
@@ -82,9 +83,9 @@ impl Control {
     /// The next message. `Failed` becomes an error.
     pub(super) fn receive(&mut self) -> Result<Message> {
         match serde_json::from_slice(&self.line()?) {
-            Ok(Message::Failed(why)) => bail!("{} failed: {}", self.peer, printable(why)),
+            Ok(Message::Failed(why)) => bail!("{} failed: {}", self.peer, printable(&why)),
             Ok(message) => Ok(message),
-            Err(error) => bail!("{} sent a malformed message: {}", self.peer, printable(error)),
+            Err(error) => bail!("{} sent a malformed message: {}", self.peer, printable(&error.to_string())),
         }
     }
 
@@ -136,9 +137,4 @@ impl Control {
     fn lost(&self, why: impl std::fmt::Display) -> Error {
         anyhow!("{} went away before the test was over: {why}", self.peer)
     }
-}
-
-/// What another host wrote must not steer the terminal.
-fn printable(text: impl ToString) -> String {
-    text.to_string().replace(char::is_control, " ")
 }
