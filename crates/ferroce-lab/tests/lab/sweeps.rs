@@ -31,6 +31,16 @@ fn every_case_runs_at_every_point_in_the_files_order() {
 }
 
 #[test]
+fn runs_of_other_sweeps_can_share_a_table() {
+    let star = "topology = { kind = 'star', hosts = 4 }\nworkload = { kind = 'incast', size = 1 }\n";
+    let mut all = report(&format!("{star}sweep.link.delay = ['7us']"));
+    all.runs.extend(report(star).runs);
+    all.runs.extend(report(&format!("{star}sweep.link.rate = ['3Gbps']")).runs);
+    let table = all.to_string();
+    assert!(table.contains("7us") && !table.contains("3Gbps"), "{table}");
+}
+
+#[test]
 fn a_case_changes_one_workload_by_number_or_replaces_a_kind() {
     let [second, other] = runs(
         r#"topology = { kind = "star", hosts = 3 }

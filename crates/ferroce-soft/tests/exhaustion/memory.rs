@@ -110,15 +110,20 @@ fn an_object_is_refused_if_the_records_of_options_cannot_grow() {
                 &|| device.create_qp(*pd, &qp).map(drop),
             ]
         };
+        let mut refusals = 0;
         for make in kinds {
             // Each gets the least room in which it is not refused.
             let (mut made, mut kib) = (0, 0);
             while made < 4000 {
-                let outcomes = std::iter::repeat_with(make).take(4000 - made);
-                let more = with_room(kib, || outcomes.take_while(Result::is_ok).count());
-                (made, kib) = (made + more, if more == 0 { kib + 16 } else { 0 });
+                let before = made;
+                if let Err(error) = with_room(kib, || (before..4000).try_for_each(|_| make().map(|()| made += 1))) {
+                    assert_names(&error, Errno::ENOMEM, "ulimit -v");
+                    refusals += 1;
+                }
+                kib = if made == before { kib + 16 } else { 0 };
             }
         }
+        assert!(refusals > 0);
         assert_works(&pair, 1);
     });
 }
