@@ -12,7 +12,7 @@ from harness.programs import Counted, counted_pair
 pytestmark = pytest.mark.quiet
 
 REFUSED = Retry(r"RDMA_CM_EVENT_(REJECTED, error:? 8|UNREACHABLE, error: 1)\b|Connection refused")
-CASES = ["channel", "acknowledgement", "rejection", "withdrawal", "ports", "queues", "fork", "rsockets"]
+CASES = ["channel", "acknowledgement", "rejection", "withdrawal", "ports", "queues", "fork", "rsockets", "exceptions"]
 
 
 def connect(server, server_command, client, client_command, at_least, ready=REFUSED, env=None):

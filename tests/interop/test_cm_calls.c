@@ -305,6 +305,21 @@ static void rsockets(void)
 	FAILS(rconnect(rsocket(AF_INET, SOCK_STREAM, 0), (struct sockaddr *)&bound, len), ECONNREFUSED);
 }
 
+static void exceptions(void)
+{
+	int ends[2];
+	OK(pipe(ends));
+	for (int hung_up = 0; hung_up <= 1; hung_up++) {
+		if (hung_up)
+			OK(close(ends[1]));
+		fd_set except;
+		FD_ZERO(&except);
+		FD_SET(ends[0], &except);
+		CHECK(rselect(ends[0] + 1, NULL, NULL, &except, &(struct timeval){0, 1000}) == hung_up);
+		CHECK(!!FD_ISSET(ends[0], &except) == hung_up);
+	}
+}
+
 int main(int argc, char **argv)
 {
 	static const struct {
@@ -313,7 +328,7 @@ int main(int argc, char **argv)
 	} cases[] = {
 		{"channel", channel}, {"acknowledgement", acknowledgement}, {"rejection", rejection},
 		{"withdrawal", withdrawal}, {"ports", ports}, {"queues", queues}, {"fork", forked},
-		{"leave", leave}, {"rsockets", rsockets},
+		{"leave", leave}, {"rsockets", rsockets}, {"exceptions", exceptions},
 	};
 	struct rdma_addrinfo *info;
 	CHECK(argc == 3);

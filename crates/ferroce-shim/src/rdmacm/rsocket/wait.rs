@@ -156,7 +156,8 @@ unsafe extern "C" fn ferroce_rselect(
     except: *mut fd_set,
     timeout: *const libc::timeval,
 ) -> c_int {
-    let sets = [(read, POLLIN, POLLHUP | POLLERR), (write, POLLOUT, POLLERR), (except, POLLPRI, 0)];
+    // Unlike the kernel's select, librdmacm's counts a hang-up or an error as an exception.
+    let sets = [(read, POLLIN, POLLHUP | POLLERR), (write, POLLOUT, POLLERR), (except, POLLPRI, POLLHUP | POLLERR)];
     let sets = || sets.into_iter().filter(|(set, ..)| !set.is_null());
     // SAFETY: the C contract; the descriptors are within a set's size.
     let select = || unsafe {
