@@ -169,6 +169,13 @@ def test_a_limit_is_explained_before_the_crash_that_follows(host, mistakes, mist
     assert json.loads((host.directory / "report.json").read_text())["signal"] == signal.Signals[ending]
 
 
+def test_a_crash_is_explained_while_another_thread_replaces_the_explanation(host, mistakes):
+    for _ in range(30):
+        result = host.run(*host.rdma(mistakes, "too_deep_again_during_crash"), check=False)
+        assert result.status == -signal.SIGSEGV
+        assert re.search(r"ferroce: ibv_create_qp: max_send_wr 10000[01] exceeds", result.stderr)
+
+
 def test_destroying_in_the_wrong_order_is_printed_if_the_program_fails_and_always_reported(host, mistakes):
     causes = [r"ibv_dealloc_pd: the PD still holds 2 MRs and QP \d+", r"ibv_destroy_cq: the CQ still serves QP \d+"]
     failed = host.run(*host.rdma(mistakes, "wrong_order_then_fail"), check=False)

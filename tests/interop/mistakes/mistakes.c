@@ -39,6 +39,25 @@ static void too_deep_then_own_handler(void)
     too_deep_then_null();
 }
 
+static void *try_other_depths(void *unused)
+{
+    for (unsigned attempt = 0;; attempt++) {
+        struct ibv_qp_init_attr init = e.init;
+        init.cap.max_send_wr += attempt % 2;
+        CHECK(!ibv_create_qp(e.pd, &init));
+    }
+}
+
+/* Each refusal replaces the sentence that a crash must print. */
+static void too_deep_again_during_crash(void)
+{
+    pthread_t thread;
+    too_deep();
+    CHECK(!pthread_create(&thread, NULL, try_other_depths, NULL));
+    usleep(2000);
+    raise(SIGSEGV);
+}
+
 static const struct scenario scenarios[] = {
     SCENARIO(missing_attribute),
     SCENARIO(not_global),
@@ -53,6 +72,7 @@ static const struct scenario scenarios[] = {
     SCENARIO(inline_read_in_batch),
     SCENARIO(too_much_inline),
     SCENARIO(too_deep_then_own_handler),
+    SCENARIO(too_deep_again_during_crash),
     SCENARIO(too_deep),
     SCENARIO(too_deep_then_abort),
     SCENARIO(too_deep_then_null),

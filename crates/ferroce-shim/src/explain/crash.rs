@@ -4,15 +4,15 @@
 
 use std::ffi::{c_int, c_void};
 use std::sync::OnceLock;
-use std::sync::atomic::{AtomicPtr, AtomicU8, AtomicUsize, Ordering::SeqCst};
+use std::sync::atomic::{AtomicPtr, Ordering::SeqCst};
 use std::{mem, ptr};
 
 use ferroce_soft::findings::{self, Severity};
 
 const SIGNALS: [c_int; 2] = [libc::SIGABRT, libc::SIGSEGV];
 
-static WORDS: [AtomicU8; 1024] = [const { AtomicU8::new(0) }; _];
-static LENGTH: AtomicUsize = AtomicUsize::new(0);
+/// Null, or a box that belongs to whoever swaps it out. So a crash finds a whole text, also while it is being replaced.
+static WORDS: AtomicPtr<String> = AtomicPtr::new(ptr::null_mut());
 
 /// What each signal did before. The boxes are never freed, as a handler may be reading them.
 static BEFORE: [AtomicPtr<libc::sigaction>; 2] = [const { AtomicPtr::new(ptr::null_mut()) }; _];
@@ -24,18 +24,21 @@ pub(super) fn set_last_words(sentences: impl Iterator<Item = String>) {
         return;
     }
     let text: String = sentences.map(|sentence| format!("ferroce: {sentence}\n")).collect();
-    LENGTH.store(0, SeqCst);
-    WORDS.iter().zip(text.bytes()).for_each(|(place, byte)| place.store(byte, SeqCst));
-    LENGTH.store(text.len().min(WORDS.len()), SeqCst);
+    let has_words = !text.is_empty();
+    let replaced = WORDS.swap(Box::into_raw(Box::new(text)), SeqCst);
+    if !replaced.is_null() {
+        // SAFETY: it is a box, and the swap made it ours.
+        drop(unsafe { Box::from_raw(replaced) });
+    }
     for (signal, before) in SIGNALS.into_iter().zip(&BEFORE) {
         // SAFETY: zeros are a valid `sigaction`, the handler suits its flags, and `before` is null or a live box.
         unsafe {
             let mut present: libc::sigaction = mem::zeroed();
             libc::sigaction(signal, ptr::null(), &mut present);
             let is_ours = present.sa_sigaction == on_crash as *const () as usize;
-            if text.is_empty() && is_ours {
+            if !has_words && is_ours {
                 libc::sigaction(signal, before.swap(ptr::null_mut(), SeqCst), ptr::null_mut());
-            } else if !text.is_empty() && before.load(SeqCst).is_null() {
+            } else if has_words && before.load(SeqCst).is_null() {
                 // If another handler has since been put over ours, `before` stays set, and we never chain to ourselves.
                 before.store(Box::into_raw(Box::new(present)), SeqCst);
                 // The program's handler runs within ours, and counts on its mask and on flags such as SA_RESETHAND.
@@ -51,9 +54,12 @@ pub(super) fn set_last_words(sentences: impl Iterator<Item = String>) {
 /// Prints, and lets the signal take the course that it would have taken.
 extern "C" fn on_crash(signal: c_int, info: *mut libc::siginfo_t, context: *mut c_void) {
     let before = BEFORE[usize::from(signal == SIGNALS[1])].load(SeqCst);
-    // SAFETY: these calls are async-signal-safe, `before` is null or a live box, and its handler suits its flags.
+    // SAFETY: these calls are async-signal-safe, both pointers are null or live boxes, and the handler suits its flags.
     unsafe {
-        libc::write(libc::STDERR_FILENO, WORDS.as_ptr().cast(), LENGTH.swap(0, SeqCst));
+        // The box is leaked, as a handler may not free.
+        if let Some(words) = WORDS.swap(ptr::null_mut(), SeqCst).as_ref() {
+            libc::write(libc::STDERR_FILENO, words.as_ptr().cast(), words.len());
+        }
         // Ours has just been taken down, so a fault that recurs meets the right handler.
         let Some(before) = before.as_ref() else { return };
         match before.sa_sigaction {

@@ -121,8 +121,11 @@ impl State {
 
 fn tell(mut state: MutexGuard<'_, State>, is_due: impl Fn(&Held) -> bool) {
     let due: Vec<_> = state.held.extract_if(.., |held| is_due(held)).collect();
-    state.on_change();
+    // Told before the crash handler forgets them, so that no moment has neither.
     due.iter().filter(|held| held.is_limit).for_each(|held| report(held.call, &held.error));
+    if !due.is_empty() {
+        state.on_change();
+    }
 }
 
 extern "C" fn tell_at_exit(status: c_int, _: *mut c_void) {
