@@ -32,6 +32,7 @@
 //! In the other examples, `scenario` is a shorter run of that incast, and `directory` is empty.
 
 #![forbid(unsafe_code)]
+#![warn(missing_debug_implementations)]
 
 mod builtin;
 mod error;

@@ -6,6 +6,8 @@
 //! Flag bits, but for [`Capabilities`], and the values of enums with a `from_raw` equal libibverbs', so they cross the
 //! C boundary unchanged. Most attribute structs are `#[non_exhaustive]`: start from `new` or `default`, and set fields.
 
+#![warn(missing_debug_implementations)]
+
 mod address;
 pub mod cm;
 mod completion;

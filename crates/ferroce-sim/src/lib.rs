@@ -21,6 +21,8 @@
 //! In the other examples, `sim` has three hosts on one switch, with such links, and `flow` is from host 0 to host 1.
 //! A `cluster` has two.
 
+#![warn(missing_debug_implementations)]
+
 mod chance;
 #[cfg(feature = "cluster")]
 mod cluster;

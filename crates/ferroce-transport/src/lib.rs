@@ -28,6 +28,7 @@
 //! ```
 
 #![deny(unsafe_code)]
+#![warn(missing_debug_implementations)]
 
 mod congestion;
 #[doc(hidden)]

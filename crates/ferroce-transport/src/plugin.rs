@@ -49,6 +49,7 @@ pub type Entry = extern "C" fn() -> Option<&'static Table>;
 const ABSENT: u64 = u64::MAX;
 
 /// An algorithm, as one that the other side of the boundary can call.
+#[derive(Debug)]
 #[repr(C)]
 pub struct Table {
     algorithm: *const c_void,

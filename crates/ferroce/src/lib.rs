@@ -71,6 +71,8 @@
 //! # }
 //! ```
 
+#![warn(missing_debug_implementations)]
+
 mod cm;
 mod cq;
 mod descriptor;

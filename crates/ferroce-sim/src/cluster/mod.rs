@@ -13,6 +13,7 @@ mod scope;
 mod tasks;
 mod world;
 
+use std::fmt;
 use std::marker::PhantomData;
 use std::net::IpAddr;
 use std::sync::Arc;
@@ -89,6 +90,12 @@ pub enum RealTime {}
 pub struct Cluster<Clock = VirtualTime> {
     shared: Arc<Shared>,
     clock: PhantomData<Clock>,
+}
+
+impl<Clock> fmt::Debug for Cluster<Clock> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Cluster").finish_non_exhaustive()
+    }
 }
 
 impl Cluster {

@@ -2,6 +2,7 @@
 
 use std::any::Any;
 use std::cell::RefCell;
+use std::fmt;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::mpsc::{Receiver, Sender, channel};
 use std::thread;
@@ -34,6 +35,12 @@ pub struct Scope<'scope, 'env> {
     panics: Sender<Panic>,
 }
 
+impl fmt::Debug for Scope<'_, '_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Scope").finish_non_exhaustive()
+    }
+}
+
 /// A running task. Dropping this lets it run on.
 ///
 /// ```
@@ -54,6 +61,12 @@ pub struct Task<'scope, T> {
     shared: &'scope Shared,
     id: usize,
     result: Receiver<T>,
+}
+
+impl<T> fmt::Debug for Task<'_, T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Task").finish_non_exhaustive()
+    }
 }
 
 impl Cluster {

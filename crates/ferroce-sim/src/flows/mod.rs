@@ -6,6 +6,7 @@ mod measures;
 mod round_trips;
 
 use std::collections::VecDeque;
+use std::fmt;
 use std::time::Duration;
 
 use ferroce_engine::Time;
@@ -58,6 +59,12 @@ pub struct Simulation {
     /// What all hosts have, while they are alike.
     common_nic: Option<NicSpec>,
     seed: u64,
+}
+
+impl fmt::Debug for Simulation {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Simulation").field("now", &self.now()).field("hosts", &self.hosts.len()).finish_non_exhaustive()
+    }
 }
 
 impl Simulation {

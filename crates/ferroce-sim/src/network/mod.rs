@@ -15,6 +15,7 @@ mod stats;
 mod tap;
 
 use std::collections::BTreeSet;
+use std::fmt;
 use std::net::IpAddr;
 use std::time::Duration;
 
@@ -113,6 +114,12 @@ pub struct Network {
     sides: Vec<u32>,
     watchdog_pending: bool,
     deadlock: Option<Deadlock>,
+}
+
+impl fmt::Debug for Network {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Network").field("hosts", &self.hosts()).finish_non_exhaustive()
+    }
 }
 
 impl Network {
