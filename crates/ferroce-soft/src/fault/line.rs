@@ -3,8 +3,8 @@
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
-use ferroce_engine::{Fault, Payload, Route};
-use ferroce_wire::Headers;
+use ferroce_engine::{Fault, Payload, Route, check_memory};
+use ferroce_wire::{Headers, MAX_PAYLOAD_LEN};
 
 use super::{Draft, Sink};
 use crate::payload::gather;
@@ -13,6 +13,8 @@ use crate::payload::gather;
 const REORDER_WAIT: Duration = Duration::from_millis(1);
 /// The most packets held back. Beyond it the engine waits.
 pub(super) const MOST_HELD: usize = 8192;
+/// How many packets it can hold even if memory runs out before the first.
+const FIRST_BUFFERS: usize = 16;
 
 struct Held {
     due: Instant,
@@ -31,17 +33,42 @@ pub(super) struct Line {
     queue: VecDeque<Held>,
     /// Packets that join the queue behind the next of their flow, or when they are due.
     stepped_aside: VecDeque<Held>,
+    /// Buffers for any packet. Each has a place in all three collections, so that moving it takes no memory.
     spare: Vec<Vec<u8>>,
 }
 
 impl Line {
     pub(super) fn new(delay: Duration) -> Self {
-        Self { delay, reorder_wait: REORDER_WAIT, ..Self::default() }
+        let mut line = Self { delay, reorder_wait: REORDER_WAIT, ..Self::default() };
+        (0..FIRST_BUFFERS).for_each(|_| line.add_buffer());
+        line
+    }
+
+    fn held(&self) -> usize {
+        self.queue.len() + self.stepped_aside.len()
+    }
+
+    fn add_buffer(&mut self) {
+        let places = (self.held() + self.spare.len() + 1).next_power_of_two();
+        self.queue.reserve_exact(places - self.queue.len());
+        self.stepped_aside.reserve_exact(places - self.stepped_aside.len());
+        self.spare.reserve_exact(places - self.spare.len());
+        self.spare.push(Vec::with_capacity(MAX_PAYLOAD_LEN));
+    }
+
+    /// Adds a buffer before the last is taken. Without memory for it, the engine waits for a packet to leave.
+    fn restock(&mut self) {
+        let buffers = self.held() + self.spare.len();
+        let new_places = if buffers.is_power_of_two() { 2 * buffers } else { 0 };
+        let bytes = MAX_PAYLOAD_LEN + new_places * (2 * size_of::<Held>() + size_of::<Vec<u8>>());
+        if self.spare.len() <= 1 && check_memory(bytes).is_ok() {
+            self.add_buffer();
+        }
     }
 
     #[inline]
     pub(super) fn has_room(&self) -> bool {
-        self.queue.len() + self.stepped_aside.len() < MOST_HELD
+        self.held() < MOST_HELD && !self.spare.is_empty()
     }
 
     #[inline]
@@ -73,7 +100,7 @@ impl Line {
             sink.push(route, draft)?;
         } else {
             let held = self.hold(clock() + self.delay, flow, route, draft)?;
-            self.queue.push_back(held);
+            self.queue.extend(held);
         }
         while let Some(overtaken) = self.stepped_aside.iter().position(|held| held.flow == flow) {
             let now = clock();
@@ -84,14 +111,18 @@ impl Line {
     }
 
     pub(super) fn step_aside(&mut self, now: Instant, flow: u64, route: &Route, draft: Draft<'_>) -> Result<(), Fault> {
-        self.hold(now + self.reorder_wait, flow, route, draft).map(|held| self.stepped_aside.push_back(held))
+        self.hold(now + self.reorder_wait, flow, route, draft).map(|held| self.stepped_aside.extend(held))
     }
 
-    fn hold(&mut self, due: Instant, flow: u64, route: &Route, draft: Draft<'_>) -> Result<Held, Fault> {
-        let mut payload = self.spare.pop().unwrap_or_default();
-        payload.resize(draft.payload.size(), 0);
-        gather(draft.payload, &mut payload, None)?;
-        Ok(Held { due, flow, route: *route, headers: *draft.headers, payload, flip: draft.flip })
+    /// `None` if memory has run out, and the packet did not wait for room: a duplicate, or last words. It is lost.
+    fn hold(&mut self, due: Instant, flow: u64, route: &Route, draft: Draft<'_>) -> Result<Option<Held>, Fault> {
+        self.restock();
+        if let Some(payload) = self.spare.last_mut() {
+            payload.resize(draft.payload.size(), 0);
+            gather(draft.payload, payload, None)?;
+        }
+        let (route, headers, flip) = (*route, *draft.headers, draft.flip);
+        Ok(self.spare.pop().map(|payload| Held { due, flow, route, headers, payload, flip }))
     }
 
     /// Passes on the packets that are due.

@@ -8,7 +8,7 @@ use ferroce_soft::SoftDevice;
 use ferroce_soft::memory::check_memory;
 use nix::sys::resource::Resource::RLIMIT_AS;
 
-use crate::fixture::Pair;
+use crate::fixture::{Pair, pattern};
 use crate::{alone, assert_names, assert_works, config, with_limit};
 
 /// Runs `call` while the process may grow by `kib` at most.
@@ -16,6 +16,17 @@ fn with_room<T>(kib: u64, call: impl FnOnce() -> T) -> T {
     let status = fs::read_to_string("/proc/self/status").unwrap();
     let size = status.lines().find_map(|line| line.strip_prefix("VmSize:")?.split_whitespace().next()).unwrap();
     with_limit(RLIMIT_AS, (size.parse::<u64>().unwrap() + kib) << 10, call)
+}
+
+/// Runs `call` with nothing left but the reserve, so that every new object is refused.
+pub(crate) fn with_only_the_reserve<T>(call: impl FnOnce() -> T) -> T {
+    let mut hoard = Vec::with_capacity(1 << 16);
+    with_room(0, || {
+        while check_memory(0).is_ok() {
+            hoard.push(vec![0_u8; 2 << 10]);
+        }
+        call()
+    })
 }
 
 /// Gives `call` ever more room, in steps of `kib`, until it succeeds. It must not do so at once.
@@ -133,15 +144,26 @@ fn a_strict_device_refuses_a_send_that_it_could_not_record() {
     alone(|| {
         let pair = Pair::new(4096, &[("strict", "on")]);
         let Pair { device, a, b, .. } = &pair;
-        let (sg_list, mut hoard) = ([a.sge(0, 8)], Vec::with_capacity(4096));
+        let sg_list = [a.sge(0, 8)];
         let requests = [SendWr::new(1, SendOp::Write(b.remote(0)), &sg_list, SendFlags::SIGNALED)];
-        let outcome = with_room(0, || {
-            while check_memory(0).is_ok() {
-                hoard.push(vec![0_u8; 16 << 10]);
-            }
-            unsafe { device.post_send(a.qp.handle, &requests) }
-        });
+        let outcome = with_only_the_reserve(|| unsafe { device.post_send(a.qp.handle, &requests) });
         assert_names(&outcome.unwrap_err().error, Errno::ENOMEM, "ulimit -v");
         assert_works(&pair, 1);
+    });
+}
+
+#[test]
+fn a_delay_holds_the_sender_back_when_it_can_hold_no_more_packets() {
+    alone(|| {
+        const LEN: usize = 1 << 20;
+        let (pair, data) = (Pair::new(LEN, &[("fault", "delay=1ms")]), pattern(1, LEN));
+        let Pair { a, b, .. } = &pair;
+        a.store(0, &data);
+        with_only_the_reserve(|| {
+            pair.post(a, 1, SendOp::Write(b.remote(0)), a.sge(0, LEN));
+            pair.expect(a, 1);
+        });
+        assert!(b.load(0, LEN) == data);
+        assert_eq!(pair.counters(b).out_of_sequence, 0);
     });
 }
