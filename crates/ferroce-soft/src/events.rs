@@ -5,6 +5,7 @@ use std::os::fd::{AsFd, AsRawFd, RawFd};
 use std::os::unix::net::UnixStream;
 use std::time::Duration;
 
+use ferroce_engine::check_memory;
 use ferroce_provider::{Errno, Error, Result};
 use nix::poll::{PollFd, PollFlags, ppoll};
 use nix::sys::socket::{MsgFlags, recv, send};
@@ -49,6 +50,18 @@ impl<T> EventQueue<T> {
 
     pub(crate) fn len(&self) -> usize {
         lock(&self.events).len()
+    }
+
+    /// Lets the queue hold `count` events without allocating.
+    pub(crate) fn make_room_for(&self, count: usize) -> Result<()> {
+        let mut events = lock(&self.events);
+        if events.capacity() < count {
+            let capacity = count.next_power_of_two();
+            check_memory(capacity * size_of::<T>())?;
+            let more = capacity - events.len();
+            events.reserve_exact(more);
+        }
+        Ok(())
     }
 
     /// Queues an event that no call asked for, so that only a finding can tell of its loss.

@@ -9,7 +9,7 @@ use super::outbox::Cause;
 use super::path::{HOP_LIMIT, Path};
 use super::table::MAX_CONNECTIONS;
 use super::{Context, Manager, timing};
-use crate::{Time, check_memory};
+use crate::Time;
 
 const DEFAULT_PKEY: u16 = 0xffff;
 const PERMISSIVE_LID: u16 = 0xffff;
@@ -27,7 +27,7 @@ impl Manager {
                 .because(format!("{MAX_CONNECTIONS} connections are open or in time-wait"))
                 .at_limit());
         };
-        check_memory(0)?;
+        self.table.make_room()?;
         let cx = &mut self.context;
         cx.now = now;
         let service = ServiceId::new(space as u16, path.peer.port());
@@ -119,7 +119,7 @@ impl Manager {
     /// Ends whatever `id` is. It gets no more events, but its peer is still told, with retries.
     pub fn destroy(&mut self, now: Time, id: CmId) {
         self.context.now = now;
-        self.context.events.retain(|event| event.id != id);
+        self.context.events.extract_if(|event| event.id == id).for_each(drop);
         for local_id in self.table.owned_by(id).into_iter().chain(self.listeners.remove(id)) {
             self.table.update(local_id, |connection| connection.abandon(&mut self.context));
         }
@@ -130,16 +130,16 @@ impl Manager {
         let cx = &mut self.context;
         cx.now = now;
         self.listeners = Default::default();
-        for local_id in self.table.select(|_| true) {
-            self.table.update(local_id, |connection| {
-                // Peers on this host notice our end. A flood of DREQs could only displace others' packets.
-                if connection.path.on_host && connection.state == State::Established {
-                    connection.owner = None;
-                    connection.enter_time_wait(cx);
-                }
-                connection.abandon(cx);
-            });
-        }
+        self.table.release_reserve();
+        let end = |connection: &mut Connection| {
+            // Peers on this host notice our end. A flood of DREQs could only displace others' packets.
+            if connection.path.on_host && connection.state == State::Established {
+                connection.owner = None;
+                connection.enter_time_wait(cx);
+            }
+            connection.abandon(cx);
+        };
+        self.table.update_all(|_| true, end);
         cx.outbox.stop_pacing();
     }
 

@@ -12,7 +12,6 @@ use super::outbox::Cause;
 use super::path::Origin;
 use super::table::PeerKey;
 use super::{Manager, timing};
-use crate::check_memory;
 
 /// The backlog of a listener that asks for none or for more, as on Linux.
 const MAX_BACKLOG: u32 = 1024;
@@ -100,6 +99,17 @@ impl Manager {
         }
     }
 
+    /// Drops the request `id` of `listener`, which the program has not seen. Its client asks again.
+    pub fn drop_request(&mut self, listener: CmId, id: CmId) {
+        if let Some(local_id) = self.table.owned_by(id) {
+            self.table.update(local_id, |connection| {
+                connection.owner = None;
+                connection.enter(State::Closed, &mut self.context);
+            });
+        }
+        self.request_read(listener);
+    }
+
     pub(super) fn handle_req(&mut self, origin: &Origin, req: &Req) {
         let key = |number| PeerKey { address: origin.route.source, guid: req.guid, number };
         if req.local_id == 0 || self.handle_repeat(key(req.local_id)) {
@@ -181,7 +191,7 @@ impl Manager {
     /// Drops the request if there is no room or no memory for it. Its client asks again.
     fn hold(&mut self, id: CmId, connection: Connection, param: ConnParam) {
         let Some(listener) = self.listeners.get_mut(id) else { return };
-        if listener.held.len() < MAX_HELD && listener.held.try_reserve(1).is_ok() && check_memory(0).is_ok() {
+        if listener.held.len() < MAX_HELD && listener.held.try_reserve(1).is_ok() && self.table.make_room().is_ok() {
             listener.held.push_back((connection.local_id, param));
             self.table.insert(connection);
             self.announce(id);

@@ -9,11 +9,13 @@ mod listener;
 mod outbox;
 mod path;
 mod receive;
+mod reserve;
 mod table;
 mod timing;
 
-use std::collections::{BTreeSet, VecDeque};
+use std::collections::{BTreeSet, LinkedList};
 
+use ferroce_provider::Result;
 use ferroce_provider::cm::{CmEvent, CmId};
 use ferroce_wire::cm::{self as wire, Mad, Message};
 use ferroce_wire::{Opcode, Packet};
@@ -49,7 +51,8 @@ struct Context {
     now: Time,
     rng: StdRng,
     outbox: Outbox,
-    events: VecDeque<CmEvent>,
+    /// A list grows in steps that are small enough for the [`reserve`].
+    events: LinkedList<CmEvent>,
     /// Slots of this host whose end the caller has yet to be asked to report.
     to_watch: BTreeSet<u8>,
 }
@@ -78,6 +81,11 @@ impl Manager {
         CmId(self.last_id)
     }
 
+    /// Comes before the program makes an object, which must not get the memory that the connections have drawn on.
+    pub fn refill_reserve(&mut self) -> Result<()> {
+        self.table.refill_reserve()
+    }
+
     /// Takes a packet for QP 1, and tells whether it was a connection-management message.
     pub fn handle_packet(&mut self, now: Time, route: &Route, arrival: Arrival, packet: &Packet<'_>) -> bool {
         let headers = &packet.headers;
@@ -98,10 +106,9 @@ impl Manager {
     /// Ends the connections to the process that held `slot` on this host.
     pub fn handle_process_exit(&mut self, now: Time, slot: u8) {
         self.context.now = now;
-        for local_id in self.table.select(|connection| connection.peer_slot() == Some(slot)) {
-            // The notice may have overtaken the last packets of that process.
-            self.table.update(local_id, |connection| connection.peer_gone_at = now + timing::EXIT_GRACE);
-        }
+        // The notice may have overtaken the last packets of that process.
+        let gone_at = now + timing::EXIT_GRACE;
+        self.table.update_all(|found| found.peer_slot() == Some(slot), |found| found.peer_gone_at = gone_at);
     }
 
     /// When [`handle_timeout`](Self::handle_timeout) is next due, as of the last `poll_transmit`.
@@ -116,12 +123,18 @@ impl Manager {
         while let Some(local_id) = self.table.due(now) {
             self.table.update(local_id, |connection| connection.expire(&mut self.context));
         }
+        while self.context.outbox.repeat_next(now) {
+            self.table.draw_on_reserve();
+        }
         self.context.outbox.handle_timeout(now);
     }
 
     /// Sends what may be sent now. Call this after every other call.
     pub fn poll_transmit(&mut self, link: &mut impl Link) {
-        self.context.outbox.transmit(self.context.now, link);
+        if self.context.outbox.has_changed() {
+            self.table.draw_on_reserve();
+            self.context.outbox.transmit(self.context.now, link);
+        }
     }
 
     /// Whether `poll_transmit`, `poll_event` or `poll_watch` has anything to do.

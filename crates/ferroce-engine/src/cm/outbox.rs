@@ -3,7 +3,7 @@
 //! A stock socket buffer holds some 160 MADs. So only a window of requests to one address goes
 //! unanswered, and answers, which nothing acknowledges, leave in small bursts.
 
-use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, LinkedList, VecDeque};
 use std::net::IpAddr;
 use std::time::Duration;
 
@@ -65,14 +65,16 @@ struct Request {
 }
 
 /// The traffic to one address. Requests are named by their connection's ID.
+///
+/// What can be long is a list, which grows in steps that are small enough for the [reserve](super::reserve).
 #[derive(Default)]
 struct Peer {
-    answers: VecDeque<(Cause, Datagram)>,
+    answers: LinkedList<(Cause, Datagram)>,
     answer_counts: Counts,
     burst: usize,
     burst_ends: Time,
     /// New requests and repeats. They take turns, so that neither starves the other.
-    waiting: [VecDeque<u32>; 2],
+    waiting: [LinkedList<u32>; 2],
     /// Requests that may still lie in the peer's socket, with the time when we assume otherwise.
     in_flight: VecDeque<(Time, u32)>,
     repeat_is_next: bool,
@@ -111,16 +113,19 @@ impl Outbox {
         let (for_one, for_all) = cause.limits();
         let waiting = self.peers.get(&route.destination).map_or(0, |peer| peer.answer_counts[cause as usize]);
         let is_full = waiting >= for_one || self.answer_counts[cause as usize] >= for_all;
+        let must_find_memory = match cause {
+            Cause::Progress => false,
+            Cause::Repeat => self.answer_counts[cause as usize] >= BURST,
+            Cause::Stray => true,
+        };
         // The last of the memory is left to the connections that exist.
-        if is_full || matches!(cause, Cause::Stray) && check_memory(0).is_err() {
+        if is_full || must_find_memory && check_memory(0).is_err() {
             return;
         }
         let peer = self.peer(route.destination);
-        if peer.answers.try_reserve(1).is_ok() {
-            peer.answers.push_back((cause, Datagram { route, bytes: mad.emit() }));
-            peer.answer_counts[cause as usize] += 1;
-            self.answer_counts[cause as usize] += 1;
-        }
+        peer.answers.push_back((cause, Datagram { route, bytes: mad.emit() }));
+        peer.answer_counts[cause as usize] += 1;
+        self.answer_counts[cause as usize] += 1;
     }
 
     /// Sends a message until it is cancelled, in place of the connection's earlier one.
@@ -159,25 +164,23 @@ impl Outbox {
 
     pub(super) fn handle_timeout(&mut self, now: Time) {
         self.changed |= self.peers_deadline.take_if(|deadline| *deadline <= now).is_some();
-        while let Some(&(time, id)) = self.repeats.first().filter(|&&(time, _)| time <= now) {
-            self.repeats.remove(&(time, id));
-            if let Some(request) = self.requests.get_mut(&id) {
-                request.repeat_at = None;
-                let destination = request.datagram.route.destination;
-                self.peer(destination).waiting[1].push_back(id);
-            }
+    }
+
+    /// Queues one request that is due to be repeated, and tells whether there was one.
+    pub(super) fn repeat_next(&mut self, now: Time) -> bool {
+        let Some(&(time, id)) = self.repeats.first().filter(|&&(time, _)| time <= now) else { return false };
+        self.repeats.remove(&(time, id));
+        if let Some(request) = self.requests.get_mut(&id) {
+            request.repeat_at = None;
+            let destination = request.datagram.route.destination;
+            self.peer(destination).waiting[1].push_back(id);
         }
+        true
     }
 
     #[inline]
     pub(super) fn has_changed(&self) -> bool {
         self.changed
-    }
-
-    pub(super) fn transmit(&mut self, now: Time, link: &mut impl Link) {
-        if self.changed {
-            self.serve_peers(now, link);
-        }
     }
 
     pub(super) fn is_empty(&self) -> bool {
@@ -189,7 +192,7 @@ impl Outbox {
         self.peers.entry(address).or_default()
     }
 
-    fn serve_peers(&mut self, now: Time, link: &mut impl Link) {
+    pub(super) fn transmit(&mut self, now: Time, link: &mut impl Link) {
         let (burst, window) = if self.unpaced { (usize::MAX, usize::MAX) } else { (BURST, WINDOW) };
         self.peers.retain(|_, peer| {
             peer.in_flight.retain(|&(until, _)| until > now);

@@ -12,6 +12,7 @@ use super::{Context, Manager, timing};
 impl Manager {
     /// Answers a request that has been seen before; `false` if it is new.
     pub(super) fn handle_repeat(&mut self, request: PeerKey) -> bool {
+        self.table.draw_on_reserve();
         let connection = self.table.find(Key::Request(request)).and_then(|id| self.table.get(id));
         connection.map(|connection| connection.answer_repeat(&mut self.context)).is_some()
     }

@@ -1,14 +1,17 @@
 //! All connections, and the indexes by which calls, messages and timers find them.
 //!
-//! The maps are ordered ones: peers choose their keys, and they give memory back as they shrink.
+//! The maps are ordered ones: peers choose their keys, and they grow and shrink in small steps.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
+use std::ops::Bound::{Excluded, Unbounded};
 
+use ferroce_provider::Result;
 use ferroce_provider::cm::CmId;
 
 use super::connection::Connection;
-use crate::Time;
+use super::reserve::Reserve;
+use crate::{Time, check_memory};
 
 /// The most connections, those in time-wait included.
 pub(super) const MAX_CONNECTIONS: usize = 1 << 17;
@@ -36,13 +39,15 @@ pub(super) struct Table {
     connections: BTreeMap<u32, Box<Connection>>,
     index: BTreeMap<Key, u32>,
     timers: BTreeSet<(Time, u32)>,
+    reserve: Reserve,
     slot: u8,
     serial: u32,
 }
 
 impl Table {
     pub(super) fn new(slot: u8, serial: u32) -> Self {
-        Self { connections: BTreeMap::new(), index: BTreeMap::new(), timers: BTreeSet::new(), slot, serial }
+        let (connections, index, timers, reserve) = Default::default();
+        Self { connections, index, timers, reserve, slot, serial }
     }
 
     /// A free communication ID, unless the table is full. IDs come round again as late as possible.
@@ -55,6 +60,26 @@ impl Table {
             }
         }
         None
+    }
+
+    /// Fails unless there is memory for the whole life of one more connection.
+    pub(super) fn make_room(&mut self) -> Result<()> {
+        self.reserve.fill(self.connections.len() + 1)?;
+        check_memory(0)
+    }
+
+    pub(super) fn refill_reserve(&mut self) -> Result<()> {
+        self.reserve.fill(self.connections.len())
+    }
+
+    /// Comes before work that takes a little memory and cannot be refused.
+    pub(super) fn draw_on_reserve(&mut self) {
+        self.reserve.draw(self.connections.len());
+    }
+
+    /// Frees the whole reserve, for a process that is about to end.
+    pub(super) fn release_reserve(&mut self) {
+        self.reserve.draw(0);
     }
 
     pub(super) fn insert(&mut self, connection: Connection) {
@@ -76,12 +101,18 @@ impl Table {
         self.find(Key::Owner(owner.0))
     }
 
-    pub(super) fn select(&self, wanted: impl Fn(&Connection) -> bool) -> Vec<u32> {
-        self.connections.iter().filter(|(_, connection)| wanted(connection)).map(|(&id, _)| id).collect()
+    /// [Updates](Self::update) each connection that is `wanted`.
+    pub(super) fn update_all(&mut self, wanted: impl Fn(&Connection) -> bool, mut change: impl FnMut(&mut Connection)) {
+        let mut start = Unbounded;
+        while let Some((&id, _)) = self.connections.range((start, Unbounded)).find(|(_, found)| wanted(found)) {
+            self.update(id, &mut change);
+            start = Excluded(id);
+        }
     }
 
     /// Changes a connection, then brings the indexes into step and removes it if it is finished.
     pub(super) fn update<T>(&mut self, id: u32, change: impl FnOnce(&mut Connection) -> T) -> Option<T> {
+        self.draw_on_reserve();
         let connection = self.connections.get_mut(&id)?;
         let (keys, deadline) = (connection.keys(), connection.deadline());
         let result = change(connection);

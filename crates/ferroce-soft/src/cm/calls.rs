@@ -126,8 +126,9 @@ impl<A: Access> ConnectionManager for SoftCm<A> {
 
     fn connect(&self, id: CmId, param: &ConnParam) -> Result<()> {
         self.with(|cm, _, now| {
+            cm.id(id)?.expect(&[Stage::RouteResolved], "connect")?;
+            cm.make_room_for_events(id)?;
             let entry = cm.id(id)?;
-            entry.expect(&[Stage::RouteResolved], "connect")?;
             let space = entry.space;
             entry.path.map_or(Ok(()), |path| cm.manager.connect(now, id, space, path, param))?;
             cm.id_mut(id).map(|entry| entry.stage = Stage::Connected)

@@ -18,9 +18,19 @@ const MAX_ACK_TIMEOUT: u8 = 31;
 /// With this many identifiers, twice the most connections, the program can make no more.
 const MAX_IDS: u32 = 1 << 18;
 
+/// The events that a connection raises without a call: it is made, it ends, and its time-wait ends.
+const EVENTS_PER_CONNECTION: usize = 3;
+
 pub(super) struct Channel {
     queue: Arc<EventQueue<CmEvent>>,
     users: usize,
+}
+
+impl Channel {
+    /// Makes room for the events of its identifiers, and of `more`.
+    fn make_room(&self, more: usize) -> Result<()> {
+        self.queue.make_room_for((self.users + more) * EVENTS_PER_CONNECTION)
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -129,6 +139,11 @@ impl Service {
         Ok(self.channel(channel)?.queue.clone())
     }
 
+    /// Comes before an identifier connects, so that no event of the connection is lost for lack of memory.
+    pub(super) fn make_room_for_events(&mut self, id: CmId) -> Result<()> {
+        self.channel(self.id(id)?.channel)?.make_room(0)
+    }
+
     pub(super) fn create_channel(&mut self) -> Result<CmChannel> {
         let number = self.manager.new_id().0;
         let queue = Arc::new(EventQueue::with_descriptor(self.descriptors)?);
@@ -146,6 +161,7 @@ impl Service {
 
     pub(super) fn create_id(&mut self, channel: CmChannel, space: PortSpace) -> Result<CmId> {
         room_for("identifiers", self.ids.len(), MAX_IDS)?;
+        self.refill_reserve()?;
         check_memory(0)?;
         let id = self.manager.new_id();
         self.insert(id, channel, space).map(|_| id)
@@ -169,6 +185,8 @@ impl Service {
     }
 
     pub(super) fn migrate_id(&mut self, id: CmId, to: CmChannel) -> Result<()> {
+        self.id(id)?;
+        self.channel(to)?.make_room(1)?;
         let queue = self.queue(to)?;
         let unread = self.withdraw(id, |_| true)?;
         for moved in unread.iter().map(|event| event.id).chain([id]) {
@@ -214,7 +232,11 @@ impl Service {
 
     pub(super) fn deliver(&mut self, mut event: CmEvent) -> Result<()> {
         let &Id { channel, space, options, stage, .. } = self.id(event.listener.unwrap_or(event.id))?;
-        if event.listener.is_some() {
+        if let Some(listener) = event.listener {
+            if self.channel(channel)?.make_room(1).is_err() {
+                self.manager.drop_request(listener, event.id);
+                return Ok(());
+            }
             let path = self.manager.path(event.id).copied();
             let request = self.insert(event.id, channel, space)?;
             (request.stage, request.options, request.path) = (Stage::Requested, options, path);

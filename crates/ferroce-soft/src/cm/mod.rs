@@ -12,6 +12,7 @@ use std::net::IpAddr;
 
 use ferroce_engine::cm::{Arrival, Identity, Manager};
 use ferroce_engine::{Link, Route, Time};
+use ferroce_provider::Result;
 use ferroce_wire::Packet;
 
 pub use self::calls::{Access, open};
@@ -47,6 +48,10 @@ impl Service {
     pub fn on(port: Port, identity: Identity, seed: u64, descriptors: bool) -> Self {
         let (ids, channels, bindings) = Default::default();
         Self { manager: Manager::new(identity, seed), port, ids, channels, bindings, descriptors, ephemeral: 0 }
+    }
+
+    pub(crate) fn refill_reserve(&mut self) -> Result<()> {
+        self.manager.refill_reserve()
     }
 
     pub(crate) fn follow(&mut self, port: &Port) {

@@ -76,6 +76,7 @@ impl SoftDevice {
     fn scripted<T>(&self, call: Call, verb: impl FnOnce(&mut Nic) -> Result<T>) -> Result<T> {
         self.nic.quietly(|nic| {
             nic.on_call(call, None)?;
+            nic.cm.refill_reserve()?;
             nic.make_room()?;
             verb(nic)
         })?
