@@ -113,7 +113,11 @@ impl Error {
     /// ```
     pub fn os(doing: &str, error: &io::Error) -> Self {
         let errno = Errno(error.raw_os_error().unwrap_or(libc::EIO));
-        let remedy = if errno == Errno::EMFILE { "; raise `ulimit -n`" } else { "" };
+        let remedy = match errno.0 {
+            libc::EMFILE => "; raise `ulimit -n`",
+            libc::EFBIG => "; raise `ulimit -f`",
+            _ => "",
+        };
         errno.because(format!("{doing}: {error}{remedy}"))
     }
 

@@ -22,6 +22,7 @@ pub mod events;
 mod events_tests;
 mod explain;
 mod fault;
+pub mod file_limit;
 pub mod findings;
 pub mod fork;
 pub mod host;

@@ -5,12 +5,12 @@ mod fork;
 mod probing;
 
 use std::ffi::c_int;
-use std::io;
 use std::ptr;
 use std::sync::{Condvar, MutexGuard, Once, PoisonError};
 use std::time::Duration;
 
 use ferroce_provider::{Errno, Error, Result};
+use ferroce_soft::file_limit::Stderr;
 use ferroce_soft::findings::{self, Severity};
 use tracing_subscriber::filter::Targets;
 use tracing_subscriber::prelude::*;
@@ -104,7 +104,7 @@ pub(crate) fn begin() {
         let Some(filter) = std::env::var(LOG_VARIABLE).ok().filter(|filter| !filter.is_empty()) else { return };
         match filter.parse::<Targets>() {
             Ok(targets) => {
-                let lines = tracing_subscriber::fmt::layer().with_writer(io::stderr);
+                let lines = tracing_subscriber::fmt::layer().with_writer(|| Stderr).log_internal_errors(false);
                 _ = tracing::subscriber::set_global_default(tracing_subscriber::registry().with(lines).with(targets));
             }
             Err(error) => {

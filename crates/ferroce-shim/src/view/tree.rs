@@ -156,7 +156,8 @@ pub(super) fn draft_of(path: &Path) -> PathBuf {
 }
 
 pub(super) fn write_line(path: &Path, line: &str) -> io::Result<()> {
-    File::options().write(true).create_new(true).mode(0o444).open(path)?.write_all(format!("{line}\n").as_bytes())
+    let mut file = File::options().write(true).create_new(true).mode(0o444).open(path)?;
+    ferroce_soft::file_limit::without_signal(|| file.write_all(format!("{line}\n").as_bytes()))
 }
 
 /// Bytes as sysfs shows GUIDs and GIDs: groups of four hexadecimal digits.

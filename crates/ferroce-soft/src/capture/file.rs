@@ -14,10 +14,13 @@ use bytemuck::{Pod, Zeroable};
 use ferroce_provider::{Errno, Error, Result};
 
 use super::frame::MAX_FRAME_LEN;
+use crate::file_limit::without_signal;
 use crate::fork::Guarded;
 
 /// Pages are multiples of this.
 const PAGE: u64 = 4096;
+/// Pages, a file system's blocks and the units of `ulimit -f` are all multiples of this.
+const BLOCK: u64 = 512;
 const READ_AHEAD: usize = 16 * MAX_FRAME_LEN;
 /// The longest record, which is one that has been given a trailer.
 const MAX_RECORD_LEN: usize = MAX_FRAME_LEN + 2 * RECORD_HEADER_LEN;
@@ -94,13 +97,13 @@ impl Pcap {
     }
 
     pub(super) fn append(&mut self, frame: &[u8]) -> Result<()> {
-        self.try_append(frame).map_err(|error| cannot_write(&self.path, &error))
+        without_signal(|| self.try_append(frame)).map_err(|error| cannot_write(&self.path, &error))
     }
 
     /// Closes the file after a write that may have ended halfway.
     pub(super) fn abandon(self) {
         drop(self.file);
-        finish(&self.path);
+        cut_torn_end(&self.path, |_| true);
     }
 
     fn try_append(&mut self, frame: &[u8]) -> io::Result<()> {
@@ -109,7 +112,7 @@ impl Pcap {
             RecordHeader { seconds: now.as_secs() as u32, micros: now.subsec_micros(), captured_len: len, len };
         let written = self.file.write_vectored(&[bytemuck::bytes_of(&header), frame].map(IoSlice::new))?;
         if written < RECORD_HEADER_LEN + frame.len() {
-            return Err(io::ErrorKind::StorageFull.into());
+            return Err(io::Error::other("the disk is full, or the file has reached `ulimit -f`"));
         }
         let end = self.file.stream_position()?;
         let start = end.saturating_sub(written as u64);
@@ -227,15 +230,19 @@ fn claim(path: &Path, afresh: bool) -> Result<File> {
             file.set_len(0).map_err(failed)?;
         }
         // Two who find the file empty write the same bytes to the same place.
-        file.write_all_at(bytemuck::bytes_of(&HEADER), 0).map_err(failed)?;
+        without_signal(|| file.write_all_at(bytemuck::bytes_of(&HEADER), 0)).map_err(failed)?;
     }
     Ok(file)
 }
 
 /// Cuts off the part of a record that a kill or a full disk has left at the end, unless the file is still being written.
 pub fn finish(path: &Path) {
+    cut_torn_end(path, |end| end.is_multiple_of(BLOCK));
+}
+
+fn cut_torn_end(path: &Path, may_be_torn: impl FnOnce(&u64) -> bool) {
     let Some(file) = File::options().read(true).write(true).open(path).ok().filter(is_unused) else { return };
-    let Some(end) = file.metadata().ok().map(|found| found.len()).filter(|end| end.is_multiple_of(PAGE)) else {
+    let Some(end) = file.metadata().ok().map(|found| found.len()).filter(may_be_torn) else {
         return;
     };
     let (mut found, buffer) = (FileHeader::zeroed(), &mut vec![0; READ_AHEAD]);

@@ -5,6 +5,7 @@
 pub mod tally;
 
 use std::collections::BTreeMap;
+use std::iter;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
@@ -118,14 +119,11 @@ impl Nic {
         }
         if journal::is_kept() {
             let started = Instant::now();
-            let mut records = record(census.number, r#""device":null"#, total);
-            for (&handle, member) in &census.qps {
-                let counters = self.engine.qp_counters(QpHandle(handle)).ok();
-                records.extend(
-                    counters.filter(|counts| *counts != Counters::default()).map(|counts| member.record(false, counts)),
-                );
-            }
-            journal::replace(census.number, &records);
+            let qps = census.qps.iter().filter_map(|(&handle, member)| {
+                let counters = self.engine.qp_counters(QpHandle(handle)).ok()?;
+                (counters != Counters::default()).then(|| member.record(false, counters))
+            });
+            journal::replace(census.number, iter::once(record(census.number, r#""device":null"#, total)).chain(qps));
             // With thousands of QPs, writing their records at a fixed pace would leave no time for packets.
             census.lag = LAG.1.min(census.lag * 2).max(started.elapsed() * LAG_PER_WRITING);
         }

@@ -10,6 +10,7 @@ use ferroce_provider::Counters;
 use memmap2::MmapRaw;
 
 use crate::Config;
+use crate::file_limit::without_signal;
 
 static DIRECTORY: OnceLock<PathBuf> = OnceLock::new();
 
@@ -42,7 +43,7 @@ impl Tally {
         let path = DIRECTORY.get()?.join(name(config));
         let file = File::options().read(true).write(true).create(true).truncate(false).open(path).ok()?;
         // Without its blocks, a store to the mapping would raise SIGBUS on a full disk.
-        nix::fcntl::posix_fallocate(&file, 0, size_of::<Counters>() as _).ok()?;
+        without_signal(|| Ok(nix::fcntl::posix_fallocate(&file, 0, size_of::<Counters>() as _)?)).ok()?;
         Some(Self { file: MmapRaw::map_raw(&file).ok()?, added: Counters::default() })
     }
 

@@ -63,7 +63,7 @@ fn sum_up() -> bool {
         print(&format!("{} more like this: {finding}", finding.count - 1));
     }
     // Under `ferroce run` the process keeps its status, so that the command goes on as it would, and fails at its end.
-    let fails = ledger.iter().any(|(_, finding)| finding.severity == Severity::Violation) && !journal::is_kept();
+    let fails = ledger.iter().any(|(_, finding)| finding.severity == Severity::Violation) && !journal::is_whole();
     if fails {
         print(&format!("process {} fails because of the violations above", std::process::id()));
     }

@@ -2,13 +2,17 @@
 
 use std::fmt::Write as _;
 use std::fs::{self, File};
-use std::io::{self, Write};
+use std::io::{self, BufWriter, Write};
 use std::path::PathBuf;
 use std::sync::OnceLock;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::SystemTime;
 use std::{env, process};
 
+use ferroce_provider::Error;
+
 use super::{Finding, PerProcess};
+use crate::file_limit::without_signal;
 
 /// Names the directory of the journals. `ferroce run` sets it when it stays to see the command end.
 pub const DIRECTORY_VARIABLE: &str = "FERROCE_INTERNAL_REPORT_DIR";
@@ -18,6 +22,9 @@ struct Journal {
     stem: PathBuf,
     /// The JSON members that say whose a record is.
     author: String,
+    /// Whether a record that is written only once has been lost.
+    has_gap: AtomicBool,
+    has_warned: AtomicBool,
 }
 
 fn journal() -> Option<&'static Journal> {
@@ -36,13 +43,31 @@ impl Journal {
         }
         let program = env::args_os().next().map(PathBuf::from).unwrap_or_default();
         let program = quote(&program.file_name().unwrap_or_default().to_string_lossy());
-        Some(Self { stem, author: format!(r#""pid":{pid},"program":{program}"#) })
+        let (has_gap, has_warned) = Default::default();
+        Some(Self { stem, author: format!(r#""pid":{pid},"program":{program}"#), has_gap, has_warned })
+    }
+
+    /// Runs `write`, and tells whether the reader will miss it. The first time, it says why.
+    fn misses(&self, write: impl FnOnce() -> io::Result<()>) -> bool {
+        // The directory is gone if the command has ended and left this process behind.
+        let failure = without_signal(write).err().filter(|error| error.kind() != io::ErrorKind::NotFound);
+        let Some(error) = failure else { return false };
+        if !self.has_warned.swap(true, Ordering::Relaxed) {
+            let lack = format!("the report may lack records of process {}: {}", process::id(), self.stem.display());
+            super::print(Error::os(&lack, &error).reason());
+        }
+        true
     }
 }
 
 /// Whether anybody will read this process's journal.
 pub fn is_kept() -> bool {
     journal().is_some()
+}
+
+/// Whether it is kept, and every appended record has reached it.
+pub(super) fn is_whole() -> bool {
+    journal().is_some_and(|journal| !journal.has_gap.load(Ordering::Relaxed))
 }
 
 /// A record with these JSON members. Of all with one `key` the reader takes the latest.
@@ -57,20 +82,21 @@ pub(super) fn finding(serial: u64, Finding { severity, kind, message, count, .. 
 
 /// Adds records for good.
 pub fn append(records: &str) {
-    write(|stem| File::options().append(true).open(stem.with_extension("final"))?.write_all(records.as_bytes()));
+    let Some(journal) = journal() else { return };
+    let add = || File::options().append(true).open(journal.stem.with_extension("final"))?.write_all(records.as_bytes());
+    journal.has_gap.fetch_or(journal.misses(add), Ordering::Relaxed);
 }
 
 /// Replaces the set of records with this number, which are of things that are still changing.
-pub fn replace(set: u64, records: &str) {
-    write(|stem| {
-        let draft = stem.with_extension(format!("draft{set}"));
-        fs::write(&draft, records).and_then(|()| fs::rename(&draft, stem.with_extension(format!("live{set}"))))
+pub fn replace(set: u64, records: impl IntoIterator<Item = String>) {
+    let Some(journal) = journal() else { return };
+    journal.misses(|| {
+        let draft = journal.stem.with_extension(format!("draft{set}"));
+        let mut file = BufWriter::new(File::create(&draft)?);
+        records.into_iter().try_for_each(|record| file.write_all(record.as_bytes()))?;
+        file.flush()?;
+        fs::rename(&draft, journal.stem.with_extension(format!("live{set}")))
     });
-}
-
-fn write(write: impl FnOnce(&PathBuf) -> io::Result<()>) {
-    // The directory is gone if the command has ended and left this process behind.
-    let _ = journal().map(|journal| write(&journal.stem));
 }
 
 /// `text` as a JSON string.

@@ -7,6 +7,7 @@ mod fold;
 pub mod journal;
 mod process;
 
+use std::io::Write;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Mutex, MutexGuard, OnceLock};
 
@@ -14,6 +15,8 @@ pub use exit::lock_at_exit;
 pub use ferroce_provider::{Finding, Severity};
 use fold::{Folded, Ledger};
 pub use process::PerProcess;
+
+use crate::file_limit::Stderr;
 
 /// Set to `on`, it keeps everything but violations off standard error.
 pub const QUIET_VARIABLE: &str = "FERROCE_QUIET";
@@ -102,7 +105,5 @@ pub fn is_on(value: &str) -> bool {
 
 /// Prints a line of ours, in one write so that it does not mix with other processes'.
 pub fn print(message: &str) {
-    let line = format!("ferroce: {message}\n");
-    // Without std's lock, which a forked child may have inherited from a thread that it lacks.
-    while nix::unistd::write(std::io::stderr(), line.as_bytes()) == Err(nix::errno::Errno::EINTR) {}
+    _ = Stderr.write_all(format!("ferroce: {message}\n").as_bytes());
 }

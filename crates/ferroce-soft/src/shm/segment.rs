@@ -7,19 +7,16 @@ use std::io;
 use memmap2::{Advice, MmapOptions, MmapRaw};
 use nix::fcntl::{FcntlArg, SealFlag, fcntl};
 use nix::sys::memfd::{MFdFlags, memfd_create};
-use nix::sys::resource::{Resource, getrlimit};
+
+use crate::file_limit::without_signal;
 
 pub(super) struct Segment(MmapRaw);
 
 impl Segment {
     /// Zeroed memory, whose pages cost nothing until they are used, and the file to pass to another process.
     pub(super) fn create(name: &CStr, len: usize) -> io::Result<(Self, File)> {
-        // Past this limit the kernel would kill the program.
-        if getrlimit(Resource::RLIMIT_FSIZE)?.0 < len as u64 {
-            return Err(io::ErrorKind::FileTooLarge.into());
-        }
         let file = File::from(memfd_create(name, MFdFlags::MFD_CLOEXEC | MFdFlags::MFD_ALLOW_SEALING)?);
-        file.set_len(len as u64)?;
+        without_signal(|| file.set_len(len as u64))?;
         fcntl(&file, FcntlArg::F_ADD_SEALS(SealFlag::F_SEAL_SHRINK | SealFlag::F_SEAL_GROW | SealFlag::F_SEAL_SEAL))?;
         Ok((Self::open(&file, len)?, file))
     }

@@ -2,13 +2,16 @@
 
 #![allow(clippy::undocumented_unsafe_blocks, reason = "every handle is live, and every region outlives its requests")]
 
+mod connections;
 mod descriptors;
 #[allow(dead_code, reason = "the provider's tests use all of it")]
 #[path = "../provider/fixture.rs"]
 mod fixture;
 mod memory;
+mod records;
 mod threads;
 
+use std::path::Path;
 use std::process::Command;
 use std::{env, thread};
 
@@ -22,14 +25,21 @@ const CHILD: &str = "EXHAUSTION_TEST_CHILD";
 
 /// Runs the calling test's body in a process of its own, since limits hold for all threads.
 fn alone(test: impl FnOnce()) {
+    alone_with(&[], 0, "", test);
+}
+
+/// The same, with these environment variables, for a process that must end with `status` and have `said` something.
+fn alone_with(variables: &[(&str, &Path)], status: i32, said: &str, test: impl FnOnce()) {
     if env::var_os(CHILD).is_some() {
         return test();
     }
     let mut command = Command::new(env::current_exe().unwrap());
     command.args(["--exact", thread::current().name().unwrap(), "--nocapture"]).env(CHILD, "1");
+    command.envs(variables.iter().copied());
     // glibc would serve each thread from 64 MiB that it has reserved beforehand.
     let output = command.env("MALLOC_ARENA_MAX", "1").env("RUST_BACKTRACE", "0").output().unwrap();
-    assert!(output.status.success(), "{}: {}", output.status, String::from_utf8_lossy(&output.stderr));
+    let stderr = String::from_utf8_lossy(&output.stderr);
+    assert!(output.status.code() == Some(status) && stderr.contains(said), "{}: {stderr}", output.status);
 }
 
 fn with_limit<T>(resource: Resource, limit: u64, call: impl FnOnce() -> T) -> T {
