@@ -12,9 +12,9 @@ use super::{Context, Manager, timing};
 impl Manager {
     /// Answers a request that has been seen before; `false` if it is new.
     pub(super) fn handle_repeat(&mut self, request: PeerKey) -> bool {
+        let Some(local_id) = self.table.find(Key::Request(request)) else { return false };
         self.table.draw_on_reserve();
-        let connection = self.table.find(Key::Request(request)).and_then(|id| self.table.get(id));
-        connection.map(|connection| connection.answer_repeat(&mut self.context)).is_some()
+        self.table.get(local_id).map(|connection| connection.answer_repeat(&mut self.context)).is_some()
     }
 
     /// Whether the peer's QP is in a connection already. If so, the peer has forgotten that one.

@@ -11,7 +11,7 @@ use ferroce_provider::cm::{CmChannel, CmEvent, CmId, CmOption, CmRoute, ConnPara
 use ferroce_provider::{QpAttr, QpState, Result};
 
 use super::Service;
-use super::ids::Stage;
+use super::ids::{Id, Stage};
 use crate::progress::Running;
 use crate::udp::Rx;
 
@@ -126,11 +126,10 @@ impl<A: Access> ConnectionManager for SoftCm<A> {
 
     fn connect(&self, id: CmId, param: &ConnParam) -> Result<()> {
         self.with(|cm, _, now| {
-            cm.id(id)?.expect(&[Stage::RouteResolved], "connect")?;
+            let entry @ &Id { space, path, .. } = cm.id(id)?;
+            entry.expect(&[Stage::RouteResolved], "connect")?;
             cm.make_room_for_events(id)?;
-            let entry = cm.id(id)?;
-            let space = entry.space;
-            entry.path.map_or(Ok(()), |path| cm.manager.connect(now, id, space, path, param))?;
+            path.map_or(Ok(()), |path| cm.manager.connect(now, id, space, path, param))?;
             cm.id_mut(id).map(|entry| entry.stage = Stage::Connected)
         })
     }

@@ -48,8 +48,13 @@ impl Line {
         self.queue.len() + self.stepped_aside.len()
     }
 
+    /// How many places each collection needs with one more buffer.
+    fn places_wanted(&self) -> usize {
+        (self.held() + self.spare.len() + 1).next_power_of_two()
+    }
+
     fn add_buffer(&mut self) {
-        let places = (self.held() + self.spare.len() + 1).next_power_of_two();
+        let places = self.places_wanted();
         self.queue.reserve_exact(places - self.queue.len());
         self.stepped_aside.reserve_exact(places - self.stepped_aside.len());
         self.spare.reserve_exact(places - self.spare.len());
@@ -58,10 +63,13 @@ impl Line {
 
     /// Adds a buffer before the last is taken. Without memory for it, the engine waits for a packet to leave.
     fn restock(&mut self) {
-        let buffers = self.held() + self.spare.len();
-        let new_places = if buffers.is_power_of_two() { 2 * buffers } else { 0 };
+        if self.spare.len() > 1 {
+            return;
+        }
+        let places = self.places_wanted();
+        let new_places = if places > self.spare.capacity() { places } else { 0 };
         let bytes = MAX_PAYLOAD_LEN + new_places * (2 * size_of::<Held>() + size_of::<Vec<u8>>());
-        if self.spare.len() <= 1 && check_memory(bytes).is_ok() {
+        if check_memory(bytes).is_ok() {
             self.add_buffer();
         }
     }
