@@ -68,24 +68,28 @@ def test_verified_transfers_stay_correct(host, built, test, size):
 
 
 def struck_positions(host, *options):
-    """Runs a pingpong with a faulty client. Returns what it said, and where its capture shows new packets missing."""
+    """Runs a pingpong with a faulty client. Returns what it said, and which of its new packets were lost."""
     capture = host.directory / "run.pcap"
     server, client = pingpong_ends(host, [], ["--fault", "loss=5%", "--pcap", capture, *options], "-n", 12, "-s", 32768)
-    _, result = pair(host, server, host, client, ready=TCP_PORT)
+    _, result = pair(host, server, host, ["env", "FERROCE_LOG=ferroce::faults=debug", *client], ready=TCP_PORT)
     first_psn, peer = (int(number, 16) for number in re.search(r"PSN (\w+).*\n.*QPN (\w+),", result.stdout).groups())
-    highest, struck = -1, set()
+    logged = re.findall(r"SEND \w+ psn=(\d+) .*is_repeat=false", result.stderr)
+    struck = {(int(psn) - first_psn) % 2**24 for psn in logged}
+    highest, gaps = -1, set()
     for frame in frames(capture):
         if frame.qp == peer and frame.opcode != ACKNOWLEDGE:
             position = (frame.psn - first_psn) % 2**24
-            struck.update(range(highest + 1, position))
+            gaps.update(range(highest + 1, position))
             highest = max(highest, position)
+    # Not every loss leaves a gap: the last packet before the sender goes back does not, and timing picks that one.
+    assert gaps, result
+    assert gaps <= struck, result
     return result.stderr, struck
 
 
 def test_a_drawn_seed_is_printed_once_and_strikes_the_same_packets_again(host):
     said, struck = struck_positions(host)
     (seed,) = re.findall(SEED, said)
-    assert struck
     host.link = "auto"
     said, struck_again = struck_positions(host, "--seed", seed)
     assert not re.search(SEED, said)
