@@ -140,6 +140,12 @@ def test_calls(host, calls, case):
     host.run(*host.rdma(calls, case, "127.0.0.1"))
 
 
+def test_a_wait_on_a_destroyed_channel_leaves_time_to_exit_and_then_says_why_it_fails(host, calls):
+    host.quiet = False
+    result = host.run(*host.rdma(calls, "late", "127.0.0.1"))
+    assert re.search("rdma_get_cm_event.*the event channel has been destroyed", result.stderr), result
+
+
 def test_linux_agrees_with_those_cases(guest, calls):
     program = shutil.copy(calls, guest.directory)
     # rdma-core's own rsockets have hung in that case, which reads and writes one socket from two threads.

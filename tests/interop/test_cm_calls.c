@@ -11,6 +11,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/wait.h>
+#include <time.h>
 #include <unistd.h>
 
 #define CHECK(holds) ((holds) ? (void)0 : (fprintf(stderr, "line %d: %s (%m)\n", __LINE__, #holds), exit(1)))
@@ -84,6 +85,12 @@ static void *wait_for_ever(void *channel)
 	abort();
 }
 
+static void *wait_cancelled(void *channel)
+{
+	pthread_cancel(pthread_self());
+	return wait_for_ever(channel);
+}
+
 static void channel(void)
 {
 	struct rdma_cm_id *id = new_id();
@@ -107,6 +114,30 @@ static void channel(void)
 	rdma_destroy_event_channel(second);
 	usleep(50000);
 	pthread_cancel(thread);
+}
+
+static double seconds(void)
+{
+	struct timespec now;
+	clock_gettime(CLOCK_MONOTONIC, &now);
+	return now.tv_sec + now.tv_nsec / 1e9;
+}
+
+/* Only for ferroce: librdmacm reads the freed channel. */
+static void late(void)
+{
+	struct rdma_event_channel *gone = rdma_create_event_channel();
+	struct rdma_cm_event *event;
+	rdma_destroy_event_channel(gone);
+
+	/* A thread can be cancelled while its failure is put off. */
+	pthread_t thread;
+	pthread_create(&thread, NULL, wait_cancelled, gone);
+	OK(pthread_join(thread, NULL));
+
+	double start = seconds();
+	FAILS(rdma_get_cm_event(gone, &event), EINVAL);
+	CHECK(seconds() - start >= 1);
 }
 
 static atomic_int destroyed;
@@ -328,7 +359,7 @@ int main(int argc, char **argv)
 	} cases[] = {
 		{"channel", channel}, {"acknowledgement", acknowledgement}, {"rejection", rejection},
 		{"withdrawal", withdrawal}, {"ports", ports}, {"queues", queues}, {"fork", forked},
-		{"leave", leave}, {"rsockets", rsockets}, {"exceptions", exceptions},
+		{"leave", leave}, {"late", late}, {"rsockets", rsockets}, {"exceptions", exceptions},
 	};
 	struct rdma_addrinfo *info;
 	CHECK(argc == 3);

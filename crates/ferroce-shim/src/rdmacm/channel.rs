@@ -1,6 +1,6 @@
 //! Event channels, and waiting on them.
 
-use std::ffi::c_int;
+use std::ffi::{c_int, c_uint};
 use std::ptr;
 
 use ferroce_abi::{RDMA_CM_EVENT_REJECTED, rdma_cm_event, rdma_cm_id, rdma_event_channel};
@@ -12,50 +12,50 @@ use super::id::{Id, with_id};
 use super::library::{Library, Objects};
 use super::required;
 use crate::call::{self, minus_one};
+use crate::explain::Verb;
 
+// Declared here because cancelling a thread unwinds out of them.
 unsafe extern "C-unwind" {
-    /// Declared here because cancelling a thread unwinds out of it.
     fn pause() -> c_int;
+    safe fn sleep(seconds: c_uint) -> c_uint;
 }
 
-#[derive(Clone, Copy)]
-#[repr(C)]
+/// How long a wait on a destroyed channel puts off its failure. Programs destroy the channel of their event thread on
+/// the way out, and count on being gone before that thread notices. Our exit takes longer than librdmacm's.
+const SECONDS_TO_EXIT: c_uint = 1;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) struct Channel {
-    c: rdma_event_channel,
+    pointer: *mut rdma_event_channel,
+    fd: c_int,
     pub(super) handle: CmChannel,
-    library: &'static Library,
 }
 
 impl Channel {
-    pub(super) fn create(library: &'static Library, objects: &mut Objects) -> Result<*mut rdma_event_channel> {
+    pub(super) fn create(library: &Library, objects: &mut Objects) -> Result<*mut rdma_event_channel> {
         let handle = library.cm.create_channel()?;
         let fd = library.cm.channel_fd(handle).ok_or_else(|| Error::unsupported("pollable connection events"))?;
-        objects.channels.insert(handle);
-        Ok(Box::into_raw(Box::new(Self { c: rdma_event_channel { fd }, handle, library })).cast())
+        let pointer = Box::into_raw(Box::new(rdma_event_channel { fd }));
+        objects.channels.insert(pointer, Self { pointer, fd, handle });
+        Ok(pointer)
     }
 
-    /// A copy of the channel, which must be this process's.
-    ///
-    /// # Safety
-    ///
-    /// `channel` is null, or came from [`create`](Self::create) and has not been destroyed.
-    pub(super) unsafe fn of(channel: *mut rdma_event_channel) -> Result<Self> {
-        // SAFETY: the caller's promise.
-        let channel = *required(unsafe { channel.cast::<Self>().as_ref() }, "the event channel")?;
-        if !ptr::eq(channel.library, Library::get()?) {
-            return Err(Errno::EINVAL.because("the event channel belongs to the parent process"));
-        }
-        Ok(channel)
+    /// Goes by the address alone, as another thread may have freed what is there.
+    pub(super) fn of(pointer: *mut rdma_event_channel, objects: &Objects) -> Result<Self> {
+        objects.channels.get(&pointer).copied().ok_or_else(unknown)
+    }
+
+    pub(super) fn is_open(self, objects: &Objects) -> bool {
+        objects.channels.get(&self.pointer) == Some(&self)
     }
 
     /// Ends the channel, and as closing it would in the kernel, the connections that still use it.
     ///
     /// # Safety
     ///
-    /// As for [`of`](Self::of). The channel is not used again.
+    /// The channel's struct and descriptor are not used again.
     pub(super) unsafe fn destroy(pointer: *mut rdma_event_channel, objects: &mut Objects) -> Result<()> {
-        // SAFETY: the caller's promise.
-        let Self { handle, library, .. } = unsafe { Self::of(pointer) }?;
+        let (handle, library) = (Self::of(pointer, objects)?.handle, Library::get()?);
         // SAFETY: the caller is done with the channel, and so with its descriptor.
         let destroy = || unsafe { library.cm.destroy_channel(handle) };
         if destroy().is_err() {
@@ -65,11 +65,15 @@ impl Channel {
             );
             destroy()?;
         }
-        objects.channels.remove(&handle);
+        objects.channels.remove(&pointer);
         // SAFETY: it came from `Box::into_raw`.
-        drop(unsafe { Box::from_raw(pointer.cast::<Self>()) });
+        drop(unsafe { Box::from_raw(pointer) });
         Ok(())
     }
+}
+
+fn unknown() -> Error {
+    Errno::EINVAL.because("the event channel has been destroyed, is NULL, or belongs to the parent process")
 }
 
 #[unsafe(no_mangle)]
@@ -88,17 +92,20 @@ pub(super) unsafe extern "C-unwind" fn ferroce_rdma_get_cm_event(
     channel: *mut rdma_event_channel,
     out: *mut *mut rdma_cm_event,
 ) -> c_int {
-    let mut copy = None;
-    minus_one(|| {
+    let Ok((library, channel)) = call::guard(|| {
         required(ptr::NonNull::new(out), "the place for the event")?;
-        // SAFETY: the C contract.
-        unsafe { Channel::of(channel) }.map(|channel| copy = Some(channel))
-    });
-    let Some(Channel { c, handle, library }) = copy else { return -1 };
-    let is_open = || call::guard(|| Ok(library.lock().channels.contains(&handle))) == Ok(true);
+        Library::get().map(|library| (library, Channel::of(channel, &library.lock()).ok()))
+    }) else {
+        return -1;
+    };
+    let Some(channel) = channel else {
+        sleep(SECONDS_TO_EXIT);
+        return Verb("rdma_get_cm_event").minus_one(|| Err(unknown()));
+    };
+    let is_open = || call::guard(|| Ok(channel.is_open(&library.lock()))) == Ok(true);
     while is_open() {
         let mut found = None;
-        if minus_one(|| event::take(library, handle).map(|event| found = event)) < 0 {
+        if minus_one(|| event::take(library, channel).map(|event| found = event)) < 0 {
             return -1;
         }
         if let Some(event) = found {
@@ -106,11 +113,11 @@ pub(super) unsafe extern "C-unwind" fn ferroce_rdma_get_cm_event(
             unsafe { out.write(event) };
             return 0;
         }
-        if !call::wait_readable(c.fd) && is_open() {
+        if !call::wait_readable(channel.fd) && is_open() {
             return -1;
         }
     }
-    // rping destroys its channel under a waiting thread, which in the kernel sleeps on.
+    // In the kernel, a thread whose channel is destroyed while it waits sleeps on.
     // SAFETY: it has no arguments.
     unsafe { pause() }
 }

@@ -5,9 +5,10 @@ use std::ptr;
 use std::time::Duration;
 
 use ferroce_abi::*;
-use ferroce_provider::cm::{CmChannel, CmEvent, CmEventKind};
+use ferroce_provider::cm::{CmEvent, CmEventKind};
 use ferroce_provider::{Errno, Result};
 
+use super::channel::Channel;
 use super::id::{Id, with_id};
 use super::library::{Library, Objects};
 use super::required;
@@ -23,10 +24,10 @@ struct Event {
 }
 
 /// The channel's next event, without waiting.
-pub(super) fn take(library: &'static Library, channel: CmChannel) -> Result<Option<*mut rdma_cm_event>> {
+pub(super) fn take(library: &'static Library, channel: Channel) -> Result<Option<*mut rdma_cm_event>> {
     let mut objects = library.lock();
-    while objects.channels.contains(&channel)
-        && let Some(event) = library.cm.get_event(channel, Some(Duration::ZERO))?
+    while channel.is_open(&objects)
+        && let Some(event) = library.cm.get_event(channel.handle, Some(Duration::ZERO))?
     {
         let new_id = event.listener.map(|_| event.id);
         match translate(event, &mut objects) {

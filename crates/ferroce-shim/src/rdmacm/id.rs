@@ -113,11 +113,9 @@ impl Id {
 
     fn go_synchronous(&mut self, objects: &mut Objects) -> Result<()> {
         let channel = Channel::create(self.library, objects)?;
-        // SAFETY: the channel is new.
-        unsafe {
-            if let Err(error) = self.library.cm.migrate_id(self.handle, Channel::of(channel)?.handle) {
-                return Channel::destroy(channel, objects).and(Err(error));
-            }
+        if let Err(error) = self.library.cm.migrate_id(self.handle, Channel::of(channel, objects)?.handle) {
+            // SAFETY: the channel is new.
+            return unsafe { Channel::destroy(channel, objects) }.and(Err(error));
         }
         (self.c.channel, self.is_synchronous) = (channel, true);
         Ok(())
@@ -179,7 +177,7 @@ pub(super) unsafe extern "C" fn ferroce_rdma_create_id(
         })?;
         let (mut objects, is_synchronous) = (library.lock(), channel.is_null());
         let channel = if is_synchronous { Channel::create(library, &mut objects)? } else { channel };
-        let handle = library.cm.create_id(Channel::of(channel)?.handle, space);
+        let handle = library.cm.create_id(Channel::of(channel, &objects)?.handle, space);
         if handle.is_err() && is_synchronous {
             Channel::destroy(channel, &mut objects)?;
         }
@@ -219,7 +217,7 @@ unsafe extern "C" fn ferroce_rdma_migrate_id(id: *mut rdma_cm_id, channel: *mut 
             if channel.is_null() && !id.is_synchronous {
                 return id.go_synchronous(objects);
             }
-            id.library.cm.migrate_id(id.handle, Channel::of(channel)?.handle)?;
+            id.library.cm.migrate_id(id.handle, Channel::of(channel, objects)?.handle)?;
             let old = std::mem::replace(&mut id.c.channel, channel);
             if old != channel && std::mem::take(&mut id.is_synchronous) {
                 id.acknowledge_own_event();

@@ -1,15 +1,16 @@
 //! What all identifiers of a process share: the open device, and one lock.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashMap;
 use std::ffi::c_int;
 use std::ptr;
 use std::sync::{Arc, Condvar, Mutex, MutexGuard};
 
-use ferroce_abi::{ibv_context, ibv_device, ibv_pd};
-use ferroce_provider::cm::{CmChannel, CmId, ConnectionManager};
+use ferroce_abi::{ibv_context, ibv_device, ibv_pd, rdma_event_channel};
+use ferroce_provider::cm::{CmId, ConnectionManager};
 use ferroce_provider::{DeviceAttr, Errno, PdHandle, Provider, Result};
 use ferroce_soft::findings::PerProcess;
 
+use super::channel::Channel;
 use super::id::Id;
 use super::made;
 use crate::context::Context;
@@ -37,7 +38,7 @@ unsafe impl Sync for Library {}
 /// The live objects. Holding these is what allows access to an [`Id`].
 #[derive(Default)]
 pub(super) struct Objects {
-    pub(super) channels: HashSet<CmChannel>,
+    pub(super) channels: HashMap<*mut rdma_event_channel, Channel>,
     pub(super) ids: HashMap<CmId, *mut Id>,
 }
 
