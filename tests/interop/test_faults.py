@@ -71,7 +71,7 @@ def struck_positions(host, *options):
     """Runs a pingpong with a faulty client. Returns what it said, and which of its new packets were lost."""
     capture = host.directory / "run.pcap"
     server, client = pingpong_ends(host, [], ["--fault", "loss=5%", "--pcap", capture, *options], "-n", 12, "-s", 32768)
-    _, result = pair(host, server, host, ["env", "FERROCE_LOG=ferroce::faults=debug", *client], ready=TCP_PORT)
+    _, result = pair(host, server, host, client, ready=TCP_PORT, env={"FERROCE_LOG": "ferroce::faults=debug"})
     first_psn, peer = (int(number, 16) for number in re.search(r"PSN (\w+).*\n.*QPN (\w+),", result.stdout).groups())
     logged = re.findall(r"SEND \w+ psn=(\d+) .*is_repeat=false", result.stderr)
     struck = {(int(psn) - first_psn) % 2**24 for psn in logged}

@@ -1,6 +1,6 @@
 //! The C boundary: no panic crosses it, and a failure leaves in the form that the function promises.
 
-use std::ffi::{c_int, c_void};
+use std::ffi::{c_int, c_uint, c_void};
 use std::mem::ManuallyDrop;
 use std::os::fd::RawFd;
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -14,7 +14,8 @@ const PTHREAD_CANCEL_DISABLE: c_int = 1;
 // Declared here because cancelling a thread unwinds out of them.
 unsafe extern "C-unwind" {
     fn pthread_setcancelstate(state: c_int, old: *mut c_int) -> c_int;
-    fn pause() -> c_int;
+    pub(crate) safe fn pause() -> c_int;
+    pub(crate) safe fn sleep(seconds: c_uint) -> c_uint;
     fn recv(fd: c_int, buffer: *mut c_void, length: usize, flags: c_int) -> isize;
 }
 
@@ -83,8 +84,7 @@ pub(crate) fn wait_readable(fd: RawFd) -> bool {
     let received = unsafe { recv(fd, (&raw mut byte).cast(), 1, libc::MSG_PEEK) };
     if received == 0 {
         // Another thread has destroyed what the descriptor belonged to. In the kernel a read sleeps on.
-        // SAFETY: it has no arguments.
-        unsafe { pause() };
+        pause();
     }
     received > 0
 }

@@ -14,12 +14,6 @@ use super::required;
 use crate::call::{self, minus_one};
 use crate::explain::Verb;
 
-// Declared here because cancelling a thread unwinds out of them.
-unsafe extern "C-unwind" {
-    fn pause() -> c_int;
-    safe fn sleep(seconds: c_uint) -> c_uint;
-}
-
 /// How long a wait on a destroyed channel puts off its failure. Programs destroy the channel of their event thread on
 /// the way out, and count on being gone before that thread notices. Our exit takes longer than librdmacm's.
 const SECONDS_TO_EXIT: c_uint = 1;
@@ -54,8 +48,12 @@ impl Channel {
     /// # Safety
     ///
     /// The channel's struct and descriptor are not used again.
-    pub(super) unsafe fn destroy(pointer: *mut rdma_event_channel, objects: &mut Objects) -> Result<()> {
-        let (handle, library) = (Self::of(pointer, objects)?.handle, Library::get()?);
+    pub(super) unsafe fn destroy(
+        pointer: *mut rdma_event_channel,
+        library: &Library,
+        objects: &mut Objects,
+    ) -> Result<()> {
+        let handle = Self::of(pointer, objects)?.handle;
         // SAFETY: the caller is done with the channel, and so with its descriptor.
         let destroy = || unsafe { library.cm.destroy_channel(handle) };
         if destroy().is_err() {
@@ -84,7 +82,7 @@ extern "C" fn ferroce_rdma_create_event_channel() -> *mut rdma_event_channel {
 #[unsafe(no_mangle)]
 unsafe extern "C" fn ferroce_rdma_destroy_event_channel(channel: *mut rdma_event_channel) {
     // SAFETY: the C contract.
-    minus_one(|| unsafe { Channel::destroy(channel, &mut Library::get()?.lock()) });
+    minus_one(|| Library::get().and_then(|library| unsafe { Channel::destroy(channel, library, &mut library.lock()) }));
 }
 
 #[unsafe(no_mangle)]
@@ -99,7 +97,7 @@ pub(super) unsafe extern "C-unwind" fn ferroce_rdma_get_cm_event(
         return -1;
     };
     let Some(channel) = channel else {
-        sleep(SECONDS_TO_EXIT);
+        call::sleep(SECONDS_TO_EXIT);
         return Verb("rdma_get_cm_event").minus_one(|| Err(unknown()));
     };
     let is_open = || call::guard(|| Ok(channel.is_open(&library.lock()))) == Ok(true);
@@ -118,8 +116,7 @@ pub(super) unsafe extern "C-unwind" fn ferroce_rdma_get_cm_event(
         }
     }
     // In the kernel, a thread whose channel is destroyed while it waits sleeps on.
-    // SAFETY: it has no arguments.
-    unsafe { pause() }
+    call::pause()
 }
 
 /// Ends a call whose outcome is an event. A synchronous identifier waits for that, and keeps it.

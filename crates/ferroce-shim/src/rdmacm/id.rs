@@ -115,7 +115,7 @@ impl Id {
         let channel = Channel::create(self.library, objects)?;
         if let Err(error) = self.library.cm.migrate_id(self.handle, Channel::of(channel, objects)?.handle) {
             // SAFETY: the channel is new.
-            return unsafe { Channel::destroy(channel, objects) }.and(Err(error));
+            return unsafe { Channel::destroy(channel, self.library, objects) }.and(Err(error));
         }
         (self.c.channel, self.is_synchronous) = (channel, true);
         Ok(())
@@ -179,7 +179,7 @@ pub(super) unsafe extern "C" fn ferroce_rdma_create_id(
         let channel = if is_synchronous { Channel::create(library, &mut objects)? } else { channel };
         let handle = library.cm.create_id(Channel::of(channel, &objects)?.handle, space);
         if handle.is_err() && is_synchronous {
-            Channel::destroy(channel, &mut objects)?;
+            Channel::destroy(channel, library, &mut objects)?;
         }
         let qp_type = if space == PortSpace::Udp { IBV_QPT_UD } else { IBV_QPT_RC };
         let c = rdma_cm_id { channel, context, ps, qp_type, ..Default::default() };
@@ -205,7 +205,9 @@ pub(super) unsafe extern "C" fn ferroce_rdma_destroy_id(id: *mut rdma_cm_id) -> 
         let id = id.cast::<Id>();
         (*id).library.await_acknowledgements(id);
         let id = Box::from_raw(id);
-        minus_one(|| if id.is_synchronous { Channel::destroy(id.c.channel, &mut id.library.lock()) } else { Ok(()) })
+        minus_one(|| {
+            if id.is_synchronous { Channel::destroy(id.c.channel, id.library, &mut id.library.lock()) } else { Ok(()) }
+        })
     }
 }
 
@@ -221,7 +223,7 @@ unsafe extern "C" fn ferroce_rdma_migrate_id(id: *mut rdma_cm_id, channel: *mut 
             let old = std::mem::replace(&mut id.c.channel, channel);
             if old != channel && std::mem::take(&mut id.is_synchronous) {
                 id.acknowledge_own_event();
-                Channel::destroy(old, objects)?;
+                Channel::destroy(old, id.library, objects)?;
             }
             Ok(())
         });
