@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from harness import Retry, both_links, missing
+from harness import Retry, both_links, missing, pair
 from harness.programs import Counted, counted_pair
 
 pytestmark = pytest.mark.quiet
@@ -240,6 +240,15 @@ def test_rping_with_linux_under_loss(with_linux, guest):
             if dropped() > 0:
                 break
         assert dropped() > 0
+
+
+def test_linux_gets_its_data_when_an_ack_and_the_next_read_response_are_lost(guest):
+    ours, command = guest.peer, ["rping", "-a", guest.address, "-C", 3, "-V"]
+    ours.quiet = False
+    # The SEND that ends the first ping and the READ that begins the second are then both repeated.
+    client = ours.rdma(*command, "-c", options=["--fault", "drop@ack:3,drop@read-response:2"])
+    _, result = pair(guest, guest.rdma(*command, "-s"), ours, client, ready=REFUSED)
+    assert result.stderr.count("strikes") == 2, result
 
 
 @pytest.mark.parametrize("program", ["ucmatose", "udaddy"])

@@ -77,6 +77,18 @@ impl Replies {
         }
         self.resources.clear();
     }
+
+    /// The last PSN before `expected` that is not one of a remembered READ or atomic.
+    #[inline]
+    fn last_without_response(&self, mut expected: u32) -> u32 {
+        for resource in self.resources.iter().rev() {
+            if psn::add(resource.first_psn, resource.packets) != expected {
+                break;
+            }
+            expected = resource.first_psn;
+        }
+        psn::before(expected)
+    }
 }
 
 impl Qp {
@@ -308,6 +320,10 @@ impl Qp {
         (headers.syndrome, headers.msn) = (syndrome, self.responder.msn);
         if self.control.is_some() && self.send_report(link, verdict, headers) {
             return;
+        }
+        if verdict == Verdict::Ack {
+            // Soft-RoCE takes an ACK with a READ's own PSN for its completion, though the response was lost.
+            headers.psn = self.replies.last_without_response(expected);
         }
         if let Some(peer) = &self.peer {
             // With no payload there is nothing that could fault.

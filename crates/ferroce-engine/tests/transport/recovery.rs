@@ -62,6 +62,21 @@ fn a_duplicate_send_is_acknowledged_and_takes_no_receive() {
 }
 
 #[test]
+fn the_ack_of_a_duplicate_stops_short_of_requests_that_need_a_response() {
+    let mut p = Pair::new(RC);
+    p.a.post(1, Write(p.b.remote(0)), 0, 8);
+    p.a.post(2, Write(p.b.remote(0)), 0, 8);
+    p.a.post(3, Read(p.b.remote(0)), 0, 3000);
+    p.a.post(4, fetch_add(p.b.remote(0)), 0, 8);
+    p.a.post_list(5, AtomicWrite(p.b.remote(8), [0; 8]), &[]);
+    p.run();
+    p.deliver(&p.log[0].clone());
+    p.run();
+    assert_eq!((p.b.counters().duplicate_request, p.verdicts().last()), (1, Some(&(1, ACK))));
+    assert_eq!(p.a.sent(), succeeded(1..6));
+}
+
+#[test]
 fn a_duplicate_within_a_message_does_not_disturb_it() {
     let mut p = Pair::new(RC);
     p.b.recv(0, 0, 4096);
