@@ -1,5 +1,6 @@
 """The harness itself: the other tests prove nothing unless it isolates, fails and loses packets as it says."""
 
+import re
 import signal
 
 import pytest
@@ -74,6 +75,12 @@ def test_the_guest_relays_streams_status_signals_and_files(guest):
     pid = sleeper.wait_for_output(r"pid (\d+)\.")[1]
     sleeper.stop()
     wait_until(lambda: guest.run("test", "-e", f"/proc/{pid}", check=False).status, "the command to be killed")
+
+
+def test_rping_in_the_guest_keeps_its_event_channel(guest):
+    # Without arguments it only prints its usage.
+    result = guest.run(*guest.rdma("rping"), env={"LD_DEBUG": "bindings", "LD_BIND_NOW": "1"}, check=False)
+    assert re.search(r"file rping .* to \S*keep_channel.* `rdma_destroy_event_channel'", result.stderr)
 
 
 def test_soft_roce_talks_to_itself(guest):

@@ -14,6 +14,7 @@ from .process import Process
 
 RXE_VM = REPOSITORY / "tests/tools/rxe-vm"
 AGENT = Path(__file__).with_name("agent.py")
+KEEP_CHANNEL = Path(__file__).with_name("keep_channel.c")
 # Room for a path MTU of 4096.
 MTU = 4200
 BOOT_TIMEOUT = 300
@@ -39,6 +40,7 @@ class Guest(Host):
         prepared = Process("rxe-vm --prepare", [str(RXE_VM), "--prepare"], os.environ).wait(600, check=False)
         if prepared.status != 0:
             missing(prepared.output)
+        self._keep_channel = built.c_program(KEEP_CHANNEL, "-shared", "-fPIC")
 
         self.peer = Namespace("tap", directory, built)
         self.peer.ip("tuntap add tap0 mode tap")
@@ -67,7 +69,9 @@ class Guest(Host):
         return {"FERROCE_DEVICE": self.device}
 
     def rdma(self, *command: Word) -> list[Word]:
-        return list(command)
+        # Without this, rping's exit status says nothing sure about its peer.
+        preload = ["env", f"LD_PRELOAD={self._keep_channel}"] if "rping" in command else []
+        return [*preload, *command]
 
     def cm_listening(self) -> bool:
         return "state LISTEN" in self.run("rdma", "resource", "show", "cm_id").stdout
