@@ -35,7 +35,7 @@ def test_scenario(host, build, program, scenario):
     assert host.run(*host.rdma(build(program), scenario, options=options)).stderr == ""
 
 
-# One takes away the memory that valgrind needs, and one starts /proc/self/exe, which is valgrind.
+# Two take away the memory that valgrind needs, and one starts /proc/self/exe, which is valgrind.
 UNDER_VALGRIND = [pair for pair in SCENARIOS if not pair[1].startswith(("what_has_run_out", "fork_and_exec"))]
 
 

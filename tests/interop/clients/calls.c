@@ -4,6 +4,7 @@
 #include <arpa/inet.h>
 #include <dlfcn.h>
 #include <malloc.h>
+#include <pthread.h>
 #include <sys/resource.h>
 #include <time.h>
 
@@ -90,6 +91,15 @@ static void a_list_that_is_set_again_replaces_the_old_one(void)
     CHECK(!strcmp(loop->bytes + 1000, "our first"));
 }
 
+static void run_out_of_memory(struct loop *loop)
+{
+    struct rlimit before;
+    CHECK(!getrlimit(RLIMIT_AS, &before) && !setrlimit(RLIMIT_AS, &(struct rlimit){0, before.rlim_max}));
+    CHECK(!ibv_create_cq(loop->context, 4000000, NULL, NULL, 0) && errno == ENOMEM);
+    CHECK(!setrlimit(RLIMIT_AS, &before) && ibv_create_cq(loop->context, 100000, NULL, NULL, 0));
+    write_once(loop);
+}
+
 static void what_has_run_out_is_refused_until_it_is_back(void)
 {
     struct loop *loop = open_loop();
@@ -99,12 +109,23 @@ static void what_has_run_out_is_refused_until_it_is_back(void)
         last = td;
     CHECK(errno == ENOMEM && count == 65536);
     CHECK(!ibv_dealloc_td(last) && ibv_alloc_td(loop->context, &(struct ibv_td_init_attr){0}));
+    run_out_of_memory(loop);
+}
 
-    struct rlimit before;
-    CHECK(!getrlimit(RLIMIT_AS, &before) && !setrlimit(RLIMIT_AS, &(struct rlimit){0, before.rlim_max}));
-    CHECK(!ibv_create_cq(loop->context, 4000000, NULL, NULL, 0) && errno == ENOMEM);
-    CHECK(!setrlimit(RLIMIT_AS, &before) && ibv_create_cq(loop->context, 100000, NULL, NULL, 0));
-    write_once(loop);
+static void *end_at_once(void *nothing)
+{
+    return nothing;
+}
+
+/* glibc keeps the stack of a thread that has ended, so the next thread starts even when it can allocate nothing. */
+static void what_has_run_out_is_refused_where_a_stack_is_left_over(void)
+{
+    struct loop *loop = open_loop();
+    pthread_attr_t attr;
+    pthread_t thread;
+    CHECK(!pthread_attr_init(&attr) && !pthread_attr_setstacksize(&attr, 4 << 20));
+    CHECK(!pthread_create(&thread, &attr, end_at_once, NULL) && !pthread_join(thread, NULL));
+    run_out_of_memory(loop);
 }
 
 static void extended_calls_carry_inline_data_immediates_and_times(void)
@@ -246,6 +267,7 @@ int main(int argc, char **argv)
                                             SCENARIO(a_batch_is_posted_whole_or_not_at_all),
                                             SCENARIO(a_list_that_is_set_again_replaces_the_old_one),
                                             SCENARIO(what_has_run_out_is_refused_until_it_is_back),
+                                            SCENARIO(what_has_run_out_is_refused_where_a_stack_is_left_over),
                                             SCENARIO(extended_calls_carry_inline_data_immediates_and_times),
                                             SCENARIO(an_async_event_names_its_qp),
                                             SCENARIO(bad_calls_get_a_nics_errno),

@@ -15,6 +15,7 @@ use std::{ptr, thread};
 
 use ferroce_provider::Error;
 use ferroce_soft::findings::{self, PerProcess, Severity, lock_at_exit};
+use memmap2::MmapMut;
 use nix::sys::signal::{SigSet, SigmaskHow};
 
 use super::{crash, report, sentence};
@@ -27,6 +28,9 @@ unsafe extern "C" {
 
 /// How long a program has to try again.
 const HOLD: Duration = Duration::from_secs(2);
+
+/// More than the timer's stack and its first allocations need.
+const MEMORY_FOR_TIMER: usize = 4 << 20;
 
 /// Spares every successful call the lock.
 static IS_HOLDING: AtomicBool = AtomicBool::new(false);
@@ -142,6 +146,10 @@ extern "C" fn tell_at_exit(status: c_int, _: *mut c_void) {
 
 /// Starts a thread that lasts as long as anything is held, and takes no signal that is meant for the program.
 fn start_timer() -> bool {
+    // The limit may be memory itself. A thread that gets a stack, but then no heap, aborts the process.
+    if MmapMut::map_anon(MEMORY_FOR_TIMER).is_err() {
+        return false;
+    }
     let (starting, started) = mpsc::channel::<()>();
     let run = move || {
         drop(starting);
