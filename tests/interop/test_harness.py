@@ -42,6 +42,17 @@ def test_traffic_that_passes_the_device_by_is_noticed(host):
         counted_pair(host, server, host, client, 8193)
 
 
+def test_programs_of_one_name_are_kept_apart(host, built, tmp_path):
+    def write(directory, name, text):
+        (tmp_path / directory).mkdir()
+        (tmp_path / directory / name).write_text(text)
+        return tmp_path / directory / name
+
+    programs = [built.stage(write(f"script{n}", "same", f"#!/bin/sh\nexit {n}\n")) for n in (1, 2)]
+    programs += [built.c_program(write(f"c{n}", "same.c", f"int main(void) {{ return {n}; }}\n")) for n in (3, 4)]
+    assert [host.run(program, check=False).status for program in programs] == [1, 2, 3, 4]
+
+
 def test_loss_drops_in_both_directions(veth):
     left, right = veth
     with left.loss(50) as dropped:

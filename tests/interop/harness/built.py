@@ -1,7 +1,7 @@
 """The programs that cargo has built, copied to where any user and the guest can run them."""
 
+import hashlib
 import os
-import re
 import shutil
 import subprocess
 from pathlib import Path
@@ -41,18 +41,25 @@ class Built:
         need(compiler)
         if not Path("/usr/include/rdma/rdma_cma.h").exists():
             missing("librdmacm-dev is not installed")
-        program = self._directory / re.sub(r"[^\w-]", "-", "".join([source.stem, *flags]))
+        program = self._place(source.stem, source, compiler, *flags)
         if not program.exists():
             libraries = ["-Wl,--as-needed", "-lrdmacm", "-libverbs", "-pthread", "-ldl"]
             subprocess.run([compiler, "-Wall", "-Werror", "-o", program, source, *flags, *libraries], check=True)
         return program
 
     def stage(self, program: Path) -> Path:
-        """Copy a program, once for each file name."""
-        copy = self._directory / program.name
+        """Copy a program, once."""
+        copy = self._place(program.name, program)
         if not copy.exists():
             if not program.exists():
                 missing(f"{program} is not built")
             shutil.copyfile(program, copy)
             copy.chmod(0o755)
         return copy
+
+    def _place(self, name: str, *origin: Path | str) -> Path:
+        """A path of its own for each origin: programs from different sources may share a name."""
+        directory = self._directory / hashlib.sha256(repr(origin).encode()).hexdigest()[:8]
+        directory.mkdir(exist_ok=True)
+        directory.chmod(0o755)
+        return directory / name
