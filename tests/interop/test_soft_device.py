@@ -80,8 +80,7 @@ def test_a_verified_transfer_survives_the_loss_of_whole_trains(veth, built):
     [("ib_write_bw", 65536, 1, 500), ("ib_read_bw", 65536, 1, 500), ("ib_write_bw", 4096, 200, 20)],
 )
 def test_a_stock_socket_buffer_does_not_overflow(host, built, program, size, qps, iterations):
-    library = host.directory / "stock_buffer.so"
-    host.run("cc", "-shared", "-fPIC", "-o", library, built.stage(Path(__file__).with_name("stock_buffer.c")))
+    library = built.c_program(Path(__file__).with_name("stock_buffer.c"), "-shared", "-fPIC")
     command = host.rdma(program, "-F", "-s", size, "-q", qps, "-n", iterations)
     stock = {"LD_PRELOAD": str(library)}
 
