@@ -12,6 +12,7 @@
 //! | [`udp`] | the wire, which [`host`] shares among processes and [`net`] keeps addresses for |
 //! | `shm` | the rings that stand in for the wire between processes of one host |
 
+pub mod background;
 pub mod capture;
 mod census;
 pub mod cm;

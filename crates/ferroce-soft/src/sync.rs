@@ -1,12 +1,14 @@
 //! How the device's threads meet, wait and tell the time. `tests/models` puts loom in its place.
 
 pub(crate) use std::sync::atomic::{AtomicBool, AtomicUsize};
-pub(crate) use std::sync::{Mutex, MutexGuard, mpsc};
-pub(crate) use std::thread::{Builder, JoinHandle, sleep, yield_now};
+pub(crate) use std::sync::{Mutex, MutexGuard};
+pub(crate) use std::thread::{JoinHandle, sleep, yield_now};
 
 use ferroce_engine::Time;
 pub(crate) use mio::{Events, Poll, Registry, Waker};
 use nix::time::ClockId;
+
+pub(crate) use crate::background;
 
 /// The device's clock, which timestamps show: `CLOCK_MONOTONIC` in nanoseconds.
 #[inline]

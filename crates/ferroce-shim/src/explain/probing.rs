@@ -9,14 +9,14 @@
 
 use std::ffi::{c_int, c_void};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::sync::{Mutex, MutexGuard, Once, mpsc};
+use std::sync::{Mutex, MutexGuard, Once};
 use std::time::{Duration, Instant};
 use std::{ptr, thread};
 
 use ferroce_provider::Error;
+use ferroce_soft::background;
 use ferroce_soft::findings::{self, PerProcess, Severity, lock_at_exit};
-use memmap2::MmapMut;
-use nix::sys::signal::{SigSet, SigmaskHow};
+use nix::sys::signal::SigSet;
 
 use super::{crash, report, sentence};
 use crate::call::{self, lock};
@@ -28,9 +28,6 @@ unsafe extern "C" {
 
 /// How long a program has to try again.
 const HOLD: Duration = Duration::from_secs(2);
-
-/// More than the timer's stack and its first allocations need.
-const MEMORY_FOR_TIMER: usize = 4 << 20;
 
 /// Spares every successful call the lock.
 static IS_HOLDING: AtomicBool = AtomicBool::new(false);
@@ -146,13 +143,7 @@ extern "C" fn tell_at_exit(status: c_int, _: *mut c_void) {
 
 /// Starts a thread that lasts as long as anything is held, and takes no signal that is meant for the program.
 fn start_timer() -> bool {
-    // The limit may be memory itself. A thread that gets a stack, but then no heap, aborts the process.
-    if MmapMut::map_anon(MEMORY_FOR_TIMER).is_err() {
-        return false;
-    }
-    let (starting, started) = mpsc::channel::<()>();
-    let run = move || {
-        drop(starting);
+    let run = || {
         loop {
             let mut state = lock(STATE.get());
             let Some(until) = state.held.iter().map(|held| held.until).min() else { return state.has_timer = false };
@@ -160,10 +151,6 @@ fn start_timer() -> bool {
             thread::sleep(until.saturating_duration_since(Instant::now()));
         }
     };
-    let Ok(mask) = SigSet::all().thread_swap_mask(SigmaskHow::SIG_SETMASK) else { return false };
-    let thread = thread::Builder::new().name("ferroce-explain".into()).spawn(run);
-    // A new thread maps and unmaps memory, and some programs are about to patch those calls' code.
-    _ = started.recv();
-    _ = mask.thread_set_mask();
-    thread.is_ok()
+    // The limit may be memory itself.
+    background::check_room().is_ok() && background::spawn("ferroce-explain", SigSet::all(), run).is_ok()
 }

@@ -9,20 +9,16 @@ use std::time::{Duration, Instant};
 
 use ferroce_engine::Time;
 use ferroce_provider::{Error, Result};
-use memmap2::MmapMut;
 use mio::Interest;
 use mio::unix::SourceFd;
 
 use super::{CONTROL, DOORBELL, SOCKET, Shared, State, WAKER, thread};
 use crate::nic::Nic;
-use crate::sync::{self, JoinHandle, Poll, Waker, clock};
+use crate::sync::{self, JoinHandle, Poll, Waker, background, clock};
 use crate::{Config, fork, lock};
 
 /// How long an exiting process waits for the lock, which the exiting thread itself may hold.
 const EXIT_PATIENCE: Duration = Duration::from_millis(200);
-
-/// More than a device needs to start: its buffers and its thread's stacks, whose allocation would abort if it failed.
-const MEMORY_TO_START: usize = 4 << 20;
 
 /// The open devices of one process.
 struct Devices {
@@ -66,7 +62,7 @@ impl Running {
             return Ok(running);
         }
         let running = {
-            MmapMut::map_anon(MEMORY_TO_START)
+            background::check_room()
                 .map_err(|error| Error::os("there is no memory for the soft device; raise `ulimit -v`", &error))?;
             let failed = |error: io::Error| match error.kind() {
                 io::ErrorKind::WouldBlock => {

@@ -7,11 +7,11 @@ use std::time::Duration;
 
 use ferroce_engine::Time;
 use ferroce_provider::Result;
-use nix::sys::signal::{SigSet, SigmaskHow, Signal};
+use nix::sys::signal::{SigSet, Signal};
 
 use super::linger::Linger;
 use super::{CONTROL, SOCKET, Shared, State, TICK};
-use crate::sync::{Builder, Events, JoinHandle, Poll, clock, mpsc};
+use crate::sync::{Events, JoinHandle, Poll, background, clock};
 
 /// How long the thread stays on watch after parking has left a packet waiting: at first, and at most.
 const WATCH_AFTER_NEGLECT: (Duration, Duration) = (Duration::from_millis(4), Duration::from_secs(1));
@@ -26,19 +26,10 @@ pub(super) fn spawn(shared: Arc<Shared>, poll: Poll) -> io::Result<JoinHandle<()
     [Signal::SIGSEGV, Signal::SIGBUS, Signal::SIGILL, Signal::SIGFPE]
         .into_iter()
         .for_each(|fault| blocked.remove(fault));
-    let before = blocked.thread_swap_mask(SigmaskHow::SIG_SETMASK)?;
     let mut worker =
         Worker { shared, poll, parked_at: Time::default(), watch: WATCH_AFTER_NEGLECT.0, linger: Linger::default() };
-    let (starting, started) = mpsc::channel::<()>();
-    let thread = Builder::new().name("ferroce".into()).spawn(move || {
-        drop(starting);
-        // It ends early only if the lock is poisoned, which every later call reports.
-        _ = worker.run();
-    });
-    // A new thread maps and unmaps memory. Some programs patch those calls' code right after they open a device.
-    _ = started.recv();
-    before.thread_set_mask()?;
-    thread
+    // It ends early only if the lock is poisoned, which every later call reports.
+    background::spawn("ferroce", blocked, move || _ = worker.run())
 }
 
 struct Worker {

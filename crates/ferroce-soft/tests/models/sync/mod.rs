@@ -5,7 +5,6 @@ mod mutex;
 mod queue;
 
 use std::hash::BuildHasher;
-use std::io;
 use std::time::Duration;
 
 pub(crate) use loom::sync::RwLock;
@@ -30,27 +29,15 @@ pub(crate) fn this_thread() -> usize {
     (rustc_hash::FxBuildHasher.hash_one(loom::thread::current().id()) as usize) << 1
 }
 
-pub(crate) struct Builder;
+pub(crate) mod background {
+    use std::io;
 
-impl Builder {
-    pub(crate) fn new() -> Self {
-        Self
-    }
+    pub(crate) use ferroce_soft::background::check_room;
+    use loom::thread::JoinHandle;
+    use nix::sys::signal::SigSet;
 
-    pub(crate) fn name(self, _: String) -> Self {
-        self
-    }
-
-    pub(crate) fn spawn(self, run: impl FnOnce() + Send + 'static) -> io::Result<JoinHandle<()>> {
+    /// Does not wait for the thread's start.
+    pub(crate) fn spawn(_: &str, _: SigSet, run: impl FnOnce() + Send + 'static) -> io::Result<JoinHandle<()>> {
         Ok(crate::explore::spawn(run))
-    }
-}
-
-pub(crate) mod mpsc {
-    use std::sync::mpsc::{self, Receiver, Sender};
-
-    /// Its ends are not joined, so the wait for a thread's start returns at once.
-    pub(crate) fn channel<T>() -> (Sender<T>, Receiver<T>) {
-        (mpsc::channel().0, mpsc::channel().1)
     }
 }
