@@ -19,6 +19,8 @@ pub struct Route {
     pub traffic_class: u8,
     /// The time to live; 0 leaves it to the link.
     pub hop_limit: u8,
+    /// The UDP source port, by which switches choose among equal paths; 0 leaves it to the link.
+    pub source_port: u16,
 }
 
 /// The payload of a packet to send, without padding.

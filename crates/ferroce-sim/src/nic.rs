@@ -159,7 +159,7 @@ pub(crate) fn entropy(dest_qp: u32) -> u16 {
 /// The way from one host to another.
 pub(crate) fn route(source: usize, destination: usize) -> Route {
     let [source, destination] = [source, destination].map(|host| Family::V4.address(host));
-    Route { source, destination, ifindex: 0, traffic_class: 0, hop_limit: 0 }
+    Route { source, destination, ifindex: 0, traffic_class: 0, hop_limit: 0, source_port: 0 }
 }
 
 /// The engine's way to its port.
@@ -193,7 +193,7 @@ impl<M: Ram, F: FnMut(u16, &Headers)> Wire<'_, M, F> {
             ingress: 0,
             source: *host as u16,
             destination: to.unwrap_or(0),
-            entropy: entropy(headers.dest_qp),
+            entropy: if route.source_port == 0 { entropy(headers.dest_qp) } else { route.source_port },
             len: (headers.packet_len(size) + FRAMING + extra) as u16,
             traffic_class: route.traffic_class,
             telemetry: if collects { MAX_HOPS as u8 } else { 0 },

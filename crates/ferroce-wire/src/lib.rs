@@ -27,6 +27,9 @@ pub use syndrome::{NakCode, Syndrome};
 /// The UDP destination port of RoCEv2.
 pub const UDP_PORT: u16 = 4791;
 
+/// The DSCP that a switch gives a packet whose payload it has cut off. The packet keeps its transport headers.
+pub const TRIMMED_DSCP: u8 = 63;
+
 /// The length of the invariant CRC that ends every packet.
 pub const ICRC_LEN: usize = 4;
 

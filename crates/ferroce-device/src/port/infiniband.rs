@@ -80,6 +80,6 @@ impl Port {
         let (traffic_class, hop_limit) = av.grh.map_or((0, infiniband::NO_GRH), |grh| {
             (grh.traffic_class, grh.hop_limit + u8::from(grh.hop_limit == infiniband::NO_GRH))
         });
-        Ok(Route { source: own.into(), destination, ifindex: self.ifindex(), traffic_class, hop_limit })
+        Ok(Route { source: own.into(), destination, ifindex: self.ifindex(), traffic_class, hop_limit, source_port: 0 })
     }
 }

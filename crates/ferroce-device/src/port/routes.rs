@@ -89,6 +89,7 @@ impl Port {
             ifindex: entry.ifindex,
             traffic_class: path.traffic_class,
             hop_limit: path.hop_limit,
+            source_port: 0,
         };
         if !route.destination.is_multicast() {
             self.egress(&route)?;

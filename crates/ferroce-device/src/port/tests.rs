@@ -39,7 +39,7 @@ fn table(port: &Port) -> String {
 }
 
 fn route(source: &str, destination: &str, ifindex: u32) -> Route {
-    Route { source: ip(source), destination: ip(destination), ifindex, traffic_class: 0, hop_limit: 0 }
+    Route { source: ip(source), destination: ip(destination), ifindex, traffic_class: 0, hop_limit: 0, source_port: 0 }
 }
 
 #[test]

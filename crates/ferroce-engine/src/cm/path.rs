@@ -59,6 +59,7 @@ impl Path {
             ifindex: self.ifindex,
             traffic_class: self.traffic_class,
             hop_limit: HOP_LIMIT,
+            source_port: 0,
         }
     }
 }

@@ -268,7 +268,7 @@ impl Lane {
             [Transport::Rc, Transport::Uc, Transport::Ud].into_iter().find(|&known| known as u8 == transport);
         let is_sound = (8..=12).contains(&mtu) && source.is_ipv4() == destination.is_ipv4();
         Some(transport.filter(|_| is_sound).map(|transport| Greeting {
-            route: Route { source, destination, ifindex: 0, traffic_class, hop_limit },
+            route: Route { source, destination, ifindex: 0, traffic_class, hop_limit, source_port: 0 },
             transport,
             src_qp: (words[6] >> 32) as u32,
             dest_qp: words[6] as u32,

@@ -219,7 +219,14 @@ impl Host {
             (rts.timeout, rts.retry_cnt, rts.rnr_retry) = (Some(14), Some(7), Some(7));
         }
         let address = Ipv4Addr::LOCALHOST.into();
-        let route = Route { source: address, destination: address, ifindex: 0, traffic_class: 0, hop_limit: 64 };
+        let route = Route {
+            source: address,
+            destination: address,
+            ifindex: 0,
+            traffic_class: 0,
+            hop_limit: 64,
+            source_port: 0,
+        };
         for attr in [init, rtr, rts] {
             self.engine.modify_qp(self.now, self.qps[index].handle, &attr, |_| Ok(route)).unwrap();
         }

@@ -68,7 +68,7 @@ fn datagram(to: &str, src_qp: u32, psn: u32) -> (Route, Headers) {
     let (source, destination) = ("192.0.2.1".parse().unwrap(), to.parse().unwrap());
     let mut headers = Headers::new(Opcode::UD_SEND_ONLY, 9, psn);
     headers.src_qp = src_qp;
-    (Route { source, destination, ifindex: 0, traffic_class: 0, hop_limit: 0 }, headers)
+    (Route { source, destination, ifindex: 0, traffic_class: 0, hop_limit: 0, source_port: 0 }, headers)
 }
 
 fn send(capture: &mut Capture, to: &str, src_qp: u32, psn: u32, len: usize) {

@@ -14,7 +14,8 @@ use crate::Config;
 use crate::packet::{Sink, TxPacket};
 
 const HERE: IpAddr = IpAddr::V4(Ipv4Addr::LOCALHOST);
-pub(crate) const ROUTE: Route = Route { source: HERE, destination: HERE, ifindex: 0, traffic_class: 0, hop_limit: 0 };
+pub(crate) const ROUTE: Route =
+    Route { source: HERE, destination: HERE, ifindex: 0, traffic_class: 0, hop_limit: 0, source_port: 0 };
 const ALL: &str = "loss=5%,reorder=5%,duplicate=5%,corrupt=5%";
 const MTU: u32 = 256;
 const WRITE: Opcode = Opcode::new(Transport::Rc, Kind::Write, Position::Middle, Extra::None).unwrap();

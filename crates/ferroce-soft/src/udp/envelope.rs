@@ -48,6 +48,6 @@ impl Envelope {
         let [source, destination]: [IpAddr; 2] = [envelope.source, envelope.destination].map(|gid| Gid(gid).to_ip());
         let Self { traffic_class, hop_limit, .. } = *envelope;
         let ifindex = u32::from_be_bytes(envelope.ifindex);
-        Some((Route { source, destination, ifindex, traffic_class, hop_limit }, packet))
+        Some((Route { source, destination, ifindex, traffic_class, hop_limit, source_port: 0 }, packet))
     }
 }

@@ -239,7 +239,8 @@ impl GsoSender {
             return Ok(());
         }
         let (source, destination) = (Ipv4Addr::LOCALHOST.into(), LOCAL_GROUP.into());
-        let looped = Route { source, destination, ifindex: LOOPBACK_IFINDEX, traffic_class: 0, hop_limit: 0 };
+        let looped =
+            Route { source, destination, ifindex: LOOPBACK_IFINDEX, traffic_class: 0, hop_limit: 0, source_port: 0 };
         let (own, shared) = (self.wire.udp_ports.own(), self.wire.udp_ports.shared);
         let copy =
             self.start_batch(looped, LOOPBACK_IFINDEX, (shared, shared), Envelope::new(route).bytes(), tx_packet)?;

@@ -249,7 +249,7 @@ impl Slot {
             _ => IpAddr::from(field::<16>(&self.name, 8)?).to_canonical(),
         };
         let destination = Ipv4Addr::UNSPECIFIED.into();
-        let mut route = Route { source, destination, ifindex: 0, traffic_class: 0, hop_limit: 0 };
+        let mut route = Route { source, destination, ifindex: 0, traffic_class: 0, hop_limit: 0, source_port: 0 };
         let mut segment = self.len;
         for (level, kind, data) in self.control.messages() {
             let number = |offset| field(data, offset).map(u32::from_ne_bytes);

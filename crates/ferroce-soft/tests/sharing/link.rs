@@ -59,8 +59,10 @@ fn packets_of_every_length_arrive_with_their_route() {
                 eprintln!("skipped {source}: this host does not have it");
                 continue;
             }
-            let (route, qp) =
-                (Route { source, destination, ifindex: 1, traffic_class: 0x6a, hop_limit: 7 }, nodes[1].qp());
+            let (route, qp) = (
+                Route { source, destination, ifindex: 1, traffic_class: 0x6a, hop_limit: 7, source_port: 0 },
+                nodes[1].qp(),
+            );
             nodes[1].got.clear();
             nodes[0].send(&route, qp, &payloads);
             run_until(&mut nodes, |nodes| nodes[1].got.len() == payloads.len());

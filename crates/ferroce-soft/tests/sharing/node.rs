@@ -14,7 +14,8 @@ use ferroce_soft::udp::{Notice, Rx};
 use ferroce_wire::{Headers, Opcode, Packet};
 
 pub(crate) const HERE: IpAddr = IpAddr::V4(Ipv4Addr::LOCALHOST);
-pub(crate) const ROUTE: Route = Route { source: HERE, destination: HERE, ifindex: 1, traffic_class: 0, hop_limit: 64 };
+pub(crate) const ROUTE: Route =
+    Route { source: HERE, destination: HERE, ifindex: 1, traffic_class: 0, hop_limit: 64, source_port: 0 };
 
 /// The connection manager's port space for reliable connections.
 pub(crate) const TCP: u16 = 0x0106;
