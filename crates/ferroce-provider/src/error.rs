@@ -59,7 +59,7 @@ impl Errno {
     /// assert_eq!((error.errno(), error.reason()), (Errno::EBUSY, "a QP still uses the CQ"));
     /// ```
     pub fn because(self, reason: impl Into<Cow<'static, str>>) -> Error {
-        Error { errno: self, reason: reason.into(), is_limit: false }
+        Error { errno: self, reason: reason.into(), class: Class::Plain }
     }
 }
 
@@ -85,7 +85,15 @@ impl fmt::Display for Errno {
 pub struct Error {
     errno: Errno,
     reason: Cow<'static, str>,
-    is_limit: bool,
+    class: Class,
+}
+
+/// What an errno alone does not tell.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Class {
+    Plain,
+    Limit,
+    DeviceLost,
 }
 
 impl Error {
@@ -121,19 +129,30 @@ impl Error {
         errno.because(format!("{doing}: {error}{remedy}"))
     }
 
+    /// The error of every call on a device that [is lost](crate::Provider::is_lost). Its errno is `EIO`, as in Linux.
+    pub fn device_lost() -> Self {
+        let reason = "the device was reset or removed; drop its objects and open it again";
+        Self { class: Class::DeviceLost, ..Errno::EIO.because(reason) }
+    }
+
+    /// Whether [`device_lost`](Self::device_lost) made it.
+    pub fn is_device_lost(&self) -> bool {
+        self.class == Class::DeviceLost
+    }
+
     /// Marks this as a limit that was met. Correct programs meet limits, to find them or to fill a queue.
     ///
     /// Internal to ferroce, whose C libraries hold back their explanation of such an error.
     #[doc(hidden)]
     #[must_use]
     pub fn at_limit(self) -> Self {
-        Self { is_limit: true, ..self }
+        Self { class: Class::Limit, ..self }
     }
 
     /// Whether [`at_limit`](Self::at_limit) marked it. Internal to ferroce.
     #[doc(hidden)]
     pub fn is_limit(&self) -> bool {
-        self.is_limit
+        self.class == Class::Limit
     }
 
     /// The number that the C call would report.

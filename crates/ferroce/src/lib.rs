@@ -220,7 +220,7 @@ pub use cm::connect_async;
 pub use cm::{Connection, ConnectionOptions, Incoming, Link, Listener, connect};
 pub use cq::{Completion, Cq, CqOptions, GRH_LEN};
 pub use device::{Device, DeviceBuilder, DeviceInfo, DeviceKind, Event, ObjectId, PortInfo, Subject};
-pub use error::{Error, Rejection, Result};
+pub use error::{Error, ErrorKind, Rejection, Result};
 pub use memory::{Buf, Exposed, Frozen, Local, MemoryBuilder, Pool, Refused, RemoteRegion, Span, Window};
 pub use pd::Pd;
 pub use qp::{Connected, Destination, Endpoint, Qp, QpOptions, Rc, RcQp, Request, Transport, Uc, UcQp, Ud, UdQp};

@@ -4,9 +4,9 @@ use std::sync::{Arc, Mutex};
 
 use ferroce_soft::memory::check_memory;
 
-use crate::flight::{INDEX_BITS, INDEX_MASK, SEQUENCE_MASK, SHARED, SharedSlots, Slot};
+use crate::flight::{CHUNK, ReceiveBatch, SEQUENCE_MASK, SharedSlots, Slot, entries_per_call};
 use crate::memory::{Direction, Gather};
-use crate::{Errno, Error, Local, ObjectId, Pd, Refused, Result, SrqAttr, Subject, lock, raw};
+use crate::{Errno, Error, ErrorKind, Local, ObjectId, Pd, Refused, Result, SrqAttr, Subject, lock, raw};
 
 /// Receives that many QPs draw on; see [`QpOptions::srq`](crate::QpOptions::srq). Clones are the same queue.
 ///
@@ -83,7 +83,7 @@ impl Srq {
         // SAFETY: the domain is live, and the queue holds it.
         let (handle, attr) = unsafe { pd.provider().create_srq(pd.as_raw(), &init) }?;
         let slots = Arc::new(SharedSlots { number: id.0, state: Mutex::default() });
-        let entries = Mutex::new(Vec::with_capacity(attr.max_sge as usize));
+        let entries = Mutex::new(Vec::with_capacity(entries_per_call(attr.max_wr, attr.max_sge)));
         let srq = Self(Arc::new(Core { pd: pd.clone(), handle, id, slots, entries }));
         let len = attr.max_wr as usize + 1;
         check_memory(len * size_of::<(u64, Slot)>())?;
@@ -111,26 +111,46 @@ impl Srq {
     /// # Ok(()) }).unwrap();
     /// ```
     pub fn recv(&self, local: impl Into<Local>, id: u64) -> Result<(), Refused> {
-        let local = local.into();
+        let mut receive = [(local.into(), id)];
+        self.recv_chunk(&mut receive, &mut 0).map_err(|error| {
+            let [(value, _)] = receive;
+            Refused { error, value }
+        })
+    }
+
+    /// As [`Qp::recv_batch`](crate::Qp::recv_batch).
+    #[doc(alias = "ibv_post_srq_recv")]
+    pub fn recv_batch(&self, receives: &mut Vec<(Local, u64)>) -> Result<()> {
+        let mut posted = 0;
+        let result = receives.chunks_mut(CHUNK).try_for_each(|chunk| self.recv_chunk(chunk, &mut posted));
+        receives.drain(..posted);
+        result
+    }
+
+    fn recv_chunk(&self, receives: &mut [(Local, u64)], posted: &mut usize) -> Result<()> {
         let mut entries = lock(&self.0.entries);
         entries.clear();
         let gather = Gather { device_id: self.device_id(), direction: Direction::Receive };
-        if let Err(why) = gather.entries(&local, &mut entries) {
-            return Err(Refused { error: Error::invalid(why), value: local });
+        let mut batch = ReceiveBatch::default();
+        let checked = receives.iter_mut().try_for_each(|(local, id)| {
+            gather.entries(local, &mut entries).map_err(Error::invalid)?;
+            batch.push(self.slots().insert(*id, local)?, entries.len());
+            Ok(())
+        });
+        let wrs = batch.requests(&entries);
+        // SAFETY: the handle is live, and the slots own the memory until the completions or the queue's end.
+        if let Err(refused) = unsafe { self.0.pd.provider().post_srq_recv(self.0.handle, &wrs) } {
+            for ((local, _), wr) in receives.iter_mut().zip(&wrs).skip(refused.posted) {
+                *local = self.slots().remove(wr.wr_id);
+            }
+            *posted += refused.posted;
+            return Err(match refused.error.errno() {
+                Errno::ENOMEM => Error::of_kind(ErrorKind::QueueFull, Errno::ENOMEM, refused.error.reason().to_owned()),
+                _ => refused.error.into(),
+            });
         }
-        let index = lock(&self.slots().state).slots.insert(Slot::receive(id, local));
-        let posted = if index as u64 > INDEX_MASK {
-            Err(Errno::ENOMEM.because("the shared receive queue already holds 16,777,216 buffers"))
-        } else {
-            let wr_id = SHARED | self.slots().number << INDEX_BITS | index as u64;
-            let request = raw::RecvWr { wr_id, sg_list: &entries };
-            // SAFETY: the handle is live, and the slot owns the memory until the completion or the queue's end.
-            unsafe { self.0.pd.provider().post_srq_recv(self.0.handle, &[request]) }.map_err(|refused| refused.error)
-        };
-        posted.map_err(|error| Refused {
-            error: error.into(),
-            value: lock(&self.slots().state).slots.remove(index).local,
-        })
+        *posted += wrs.len();
+        checked
     }
 
     /// Asks for one [`SrqLimitReached`](crate::EventKind::SrqLimitReached) event, when fewer than `limit` receives

@@ -191,6 +191,29 @@ impl Cq {
         }
     }
 
+    /// Appends up to `max` of the oldest completions to `completions`, and returns how many.
+    ///
+    /// A short batch costs one call to the device, where a loop of [`poll`](Self::poll) needs another to find the end.
+    /// Reuse the `Vec` to poll without allocating.
+    #[doc(alias = "ibv_poll_cq")]
+    pub fn poll_batch(&mut self, completions: &mut Vec<Completion>, max: usize) -> Result<usize> {
+        let (mut count, mut fresh) = (0, false);
+        while count < max {
+            fresh |= self.next == self.end;
+            match self.poll() {
+                Ok(Some(completion)) => completions.push(completion),
+                Err(error) if count == 0 => return Err(error),
+                // A CQ's failure lasts, so the next call reports it.
+                Ok(None) | Err(_) => break,
+            }
+            count += 1;
+            if fresh && self.next == self.end && self.end < BATCH {
+                break;
+            }
+        }
+        Ok(count)
+    }
+
     /// Takes a step towards a completion that is not simply for the oldest request of a known queue.
     #[inline(never)]
     fn retire_indirectly(&mut self) -> Option<Completion> {

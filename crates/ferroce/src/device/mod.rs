@@ -222,6 +222,12 @@ impl Device {
         &self.context.attr
     }
 
+    /// Whether it was reset or removed since it was opened. Its calls and waits then fail with
+    /// [`DeviceLost`](crate::ErrorKind::DeviceLost), and dropping its objects frees their memory. Open it again to go on.
+    pub fn is_lost(&self) -> bool {
+        self.as_raw().is_lost()
+    }
+
     /// The present state of `port`, counted from 1.
     ///
     /// ```

@@ -17,9 +17,10 @@ struct Entry {
 static DEVICES: Mutex<Vec<Entry>> = Mutex::new(Vec::new());
 
 fn get(name: Option<&str>) -> Result<Device> {
+    let usable = |context: &Arc<Context>| context.in_owning_process() && !context.provider.is_lost();
     let mut devices = lock(&DEVICES);
     for entry in devices.iter().filter(|entry| entry.name.as_deref() == name) {
-        if let Some(context) = entry.context.upgrade().filter(|context| context.in_owning_process()) {
+        if let Some(context) = entry.context.upgrade().filter(usable) {
             return Ok(Device { context, port: entry.port, reason: Arc::clone(&entry.reason) });
         }
     }

@@ -14,12 +14,14 @@
 //! The inlined paths hold memory in `ManuallyDrop`, and pass it to cold functions only by value. Any destructor that
 //! could run, even on a panic, takes its address, and so moves it from registers to the stack.
 
+mod batch;
 mod error_state;
 mod held;
 mod ring;
 mod routes;
 mod shared;
 
+pub(crate) use batch::{CHUNK, ReceiveBatch, entries_per_call};
 pub(crate) use error_state::ErrorState;
 pub(crate) use held::{AddressHandle, Channel, CqCore};
 pub(crate) use ring::{Consumer, Producer};

@@ -5,8 +5,9 @@ use std::sync::{Arc, Mutex};
 use rustc_hash::FxHashMap;
 use slab::Slab;
 
-use super::{ErrorState, INDEX_MASK, Slot};
-use crate::{QpType, WcStatus, lock, raw};
+use super::{ErrorState, INDEX_BITS, INDEX_MASK, SHARED, Slot};
+use crate::error::constant_error;
+use crate::{Local, QpType, Result, WcStatus, lock, raw};
 
 /// The receives in flight. They complete in any order, on any thread, so they take a lock where a QP's own do not.
 pub(crate) struct SharedSlots {
@@ -23,6 +24,24 @@ pub(crate) struct State {
 }
 
 impl SharedSlots {
+    /// Moves `local` into a slot, and returns the `wr_id` that names it.
+    pub(crate) fn insert(&self, id: u64, local: &mut Local) -> Result<u64> {
+        let slots = &mut lock(&self.state).slots;
+        if slots.vacant_key() as u64 > INDEX_MASK {
+            return Err(constant_error!(
+                QueueFull,
+                ENOMEM,
+                "the shared receive queue already holds 16,777,216 buffers"
+            ));
+        }
+        Ok(SHARED | self.number << INDEX_BITS | slots.insert(Slot::receive(id, std::mem::take(local))) as u64)
+    }
+
+    /// Takes back the memory of a receive that the provider refused.
+    pub(crate) fn remove(&self, wr_id: u64) -> Local {
+        lock(&self.state).slots.remove((wr_id & INDEX_MASK) as usize).local
+    }
+
     /// The receive that `wc` completes, and its QP where the completion depends on that.
     ///
     /// A slot is emptied only by its own completion, and queue numbers are not reused, so none can be stale.

@@ -19,7 +19,7 @@ pub use endpoint::Endpoint;
 pub use options::QpOptions;
 pub use request::Request;
 
-use crate::flight::{CqCore, ErrorState, Producer};
+use crate::flight::{CqCore, ErrorState, Producer, entries_per_call};
 use crate::{Counters, Cq, Errno, Error, Gid, ObjectId, Pd, QpAttr, QpCaps, QpState, QpType, Result, Subject, raw};
 
 /// The inline sizes tried in turn when the program names none. NICs do not tell their limit.
@@ -227,8 +227,8 @@ impl<T: Transport> Qp<T> {
             can_recv: false,
             unsignaled: 0,
             scratch: Vec::with_capacity(
-                (caps.max_send_sge as usize * post::CHUNK.min(caps.max_send_wr as usize + 1))
-                    .max(caps.max_recv_sge as usize),
+                entries_per_call(caps.max_send_wr, caps.max_send_sge)
+                    .max(entries_per_call(caps.max_recv_wr, caps.max_recv_sge)),
             ),
             agreed_inline: caps.max_inline_data,
             endpoint: Endpoint { qp_num: created.qp_num, max_inline: caps.max_inline_data, ..endpoint },

@@ -4,13 +4,10 @@ use std::mem::{ManuallyDrop, MaybeUninit};
 
 use super::request::Needs;
 use crate::error::constant_error;
-use crate::flight::{Keep, Producer, Slot};
+use crate::flight::{CHUNK, Keep, Producer, ReceiveBatch, Slot};
 use crate::memory::{Direction, Gather};
 use crate::raw::{SendFlags, SendWr, Sge};
 use crate::{Error, Local, Qp, QpType, Refused, Request, Result, Transport, WcOpcode, raw};
-
-/// The most requests handed to the provider in one call.
-pub(super) const CHUNK: usize = 64;
 
 /// Why the library refuses a request. It is small, and becomes an [`Error`] off the fast path.
 #[derive(Clone, Copy)]
@@ -149,7 +146,7 @@ impl<T: Transport> Qp<T> {
         }
         let len = self.describe(request)?;
         if self.queues.send.is_full() {
-            return Err(constant_error!(ENOMEM, "the send queue is full; polling its CQ frees slots"));
+            return Err(constant_error!(QueueFull, ENOMEM, "the send queue is full; polling its CQ frees slots"));
         }
         let keep = match (request.needs, T::QP_TYPE) {
             (Needs::Repair(why), _) => return Err(misuse(why)),
@@ -235,6 +232,7 @@ impl<T: Transport> Qp<T> {
     #[inline(always)]
     pub fn recv(&mut self, local: impl Into<Local>, id: u64) -> Result<(), Refused> {
         let local = ManuallyDrop::new(local.into());
+        self.scratch.clear();
         let checked = self.check_recv(&local);
         let local = ManuallyDrop::into_inner(local).rebuilt();
         if let Err(error) = checked {
@@ -249,6 +247,42 @@ impl<T: Transport> Qp<T> {
             .map_err(|refused| Refused { error: refused.error.into(), value: unsafe { queue.pop() }.local })
     }
 
+    /// Posts receives, each with its identifier, ringing the doorbell once for up to 64, and removes them from
+    /// `receives`. On an error, the refused receive and those after it remain, with their memory.
+    #[doc(alias = "ibv_post_recv")]
+    pub fn recv_batch(&mut self, receives: &mut Vec<(Local, u64)>) -> Result<()> {
+        let mut posted = 0;
+        let result = receives.chunks_mut(CHUNK).try_for_each(|chunk| self.recv_chunk(chunk, &mut posted));
+        receives.drain(..posted);
+        result
+    }
+
+    fn recv_chunk(&mut self, receives: &mut [(Local, u64)], posted: &mut usize) -> Result<()> {
+        self.scratch.clear();
+        let mut batch = ReceiveBatch::default();
+        let checked = receives.iter_mut().try_for_each(|(local, id)| {
+            self.check_recv(local)?;
+            // SAFETY: `check_recv` found the queue not full.
+            let wr_id = unsafe { self.queues.recv.push(Slot::receive(*id, std::mem::take(local))) };
+            batch.push(wr_id, self.scratch.len());
+            Ok(())
+        });
+        let wrs = batch.requests(&self.scratch);
+        // SAFETY: as in `recv`.
+        let result = if wrs.is_empty() { Ok(()) } else { unsafe { self.provider.post_recv(self.handle, &wrs) } };
+        if let Err(refused) = result {
+            for (local, _) in receives[refused.posted..wrs.len()].iter_mut().rev() {
+                // SAFETY: the provider accepted only the receives before these.
+                *local = unsafe { self.queues.recv.pop() }.local;
+            }
+            *posted += refused.posted;
+            return Err(refused.error.into());
+        }
+        *posted += wrs.len();
+        checked
+    }
+
+    /// Checks a receive, and appends its scatter list to `scratch`.
     #[inline(always)]
     fn check_recv(&mut self, local: &Local) -> Result<()> {
         if !self.can_recv {
@@ -259,9 +293,8 @@ impl<T: Transport> Qp<T> {
             }));
         }
         if self.queues.recv.is_full() {
-            return Err(constant_error!(ENOMEM, "the receive queue is full; polling its CQ frees slots"));
+            return Err(constant_error!(QueueFull, ENOMEM, "the receive queue is full; polling its CQ frees slots"));
         }
-        self.scratch.clear();
         self.gather(local, Direction::Receive, self.caps.max_recv_sge).map(drop)
     }
 

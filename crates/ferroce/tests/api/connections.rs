@@ -1,16 +1,16 @@
-//! Listeners and connections, on the soft device.
+//! Listeners and connections. The interoperability tests run these on the kernel's connection manager too.
 
 use std::thread::scope;
 use std::time::Duration;
 
 use ferroce::{Access, Connection, ConnectionOptions, Errno, GRH_LEN, Listener, Pd, QpOptions, Rejection, Request};
 
-use crate::{PATIENCE, fails, soft};
+use crate::{PATIENCE, any_port, device, fails};
 
 fn listening() -> (Pd, ConnectionOptions, Listener) {
-    let pd = soft().alloc_pd().unwrap();
+    let pd = device().alloc_pd().unwrap();
     let options = ConnectionOptions::new().pd(&pd);
-    let listener = options.listen("127.0.0.1:0").unwrap();
+    let listener = options.listen(any_port(pd.device())).unwrap();
     (pd, options, listener)
 }
 
@@ -149,10 +149,10 @@ fn closing_waits_for_the_peers_answer() {
 
 #[test]
 fn a_failed_request_disconnects() {
-    let (_, options, _) = listening();
+    let (pd, options, _) = listening();
     // The client's QP gets the server's `rnr_retry`, and the server's QP survives the client's giving up.
     let impatient = options.clone().qp(QpOptions::new().recv_depth(1).rnr_retry(0));
-    let mut listener = impatient.listen("127.0.0.1:0").unwrap();
+    let mut listener = impatient.listen(any_port(pd.device())).unwrap();
     let address = listener.local_addr();
     let (mut client, mut server) = scope(|scope| {
         let server = scope.spawn(|| listener.accept().unwrap());
@@ -200,7 +200,7 @@ fn qps_of_the_program_are_linked_and_share_a_cq() {
 #[test]
 fn a_datagram_service_is_looked_up() {
     let (pd, options, _) = listening();
-    let mut listener = options.listen_datagram("127.0.0.1:0").unwrap();
+    let mut listener = options.listen_datagram(any_port(pd.device())).unwrap();
     let (address, mut cq) = (listener.local_addr(), pd.device().create_cq(8).unwrap());
     let [mut client, mut server] = [(); 2].map(|()| pd.ud_qp(&cq, &QpOptions::new()).unwrap());
     let (destination, reply) = scope(|scope| {

@@ -21,6 +21,17 @@ fn soft() -> Device {
     Device::builder().device("soft").free_port().open().unwrap()
 }
 
+/// The device of the connection tests: the soft one, or the one that `FERROCE_TEST_DEVICE` names.
+fn device() -> Device {
+    std::env::var("FERROCE_TEST_DEVICE").map_or_else(|_| soft(), |name| Device::open(&name).unwrap())
+}
+
+/// The device's own IPv4 address, with port 0.
+fn any_port(device: &Device) -> std::net::SocketAddr {
+    let gids = device.gids(device.port()).unwrap();
+    (gids.iter().map(|entry| entry.gid.to_ip()).find(std::net::IpAddr::is_ipv4).unwrap(), 0).into()
+}
+
 /// A QP that is connected to itself.
 fn looped(pd: &Pd, cq: &Cq, options: &QpOptions) -> RcQp {
     let mut qp = pd.rc_qp(cq, options).unwrap();

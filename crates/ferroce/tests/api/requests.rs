@@ -1,7 +1,7 @@
 //! Posting and completing.
 
 use ferroce::WcStatus::{Flushed, RemoteAccess, Success};
-use ferroce::{Access, Errno, GRH_LEN, Local, MwType, QpOptions, RemoteRegion, Request, WcOpcode};
+use ferroce::{Access, Errno, ErrorKind, GRH_LEN, Local, MwType, QpOptions, RemoteRegion, Request, WcOpcode};
 
 use crate::mock::Mock;
 use crate::{PATIENCE, fails, ids, rig, soft};
@@ -182,4 +182,48 @@ fn a_datagram_is_answered_from_its_completion_also_through_a_shared_queue() {
     server.post(Request::send_inline(b"pong").to(&server.reply_to(&ping).unwrap()).unsignaled()).unwrap();
     let pong = cq.wait(PATIENCE).unwrap();
     assert_eq!((pong.id(), pong.data(), pong.byte_len()), (2, &b"pong"[..], GRH_LEN + 4));
+}
+
+#[test]
+fn a_refused_batch_of_receives_keeps_its_tail_with_its_memory() {
+    let (mock, device) = Mock::open(false);
+    let (pd, mut cq, mut qp) = rig(&device, &QpOptions::new().recv_depth(150));
+    let (srq, own) = (pd.srq(150, 1).unwrap(), qp.as_raw());
+    let _user = pd.rc_qp(&cq, &QpOptions::new().srq(&srq)).unwrap();
+    for queue in [own.0, srq.as_raw().0] {
+        let mut post = |batch: &mut _| if queue == own.0 { qp.recv_batch(batch) } else { srq.recv_batch(batch) };
+        let mut batch: Vec<_> = (0..150).map(|id| (pd.alloc_from(&[id]).unwrap().into(), id.into())).collect();
+        mock.state().accepts = Some(70);
+        fails(post(&mut batch), Errno::EPERM, "the test refuses it");
+        assert!(batch.iter().map(|(local, _): &(Local, _)| local.bytes().unwrap()[0]).eq(70..150));
+        mock.state().accepts = None;
+        post(&mut batch).unwrap();
+        assert!(batch.is_empty());
+
+        while mock.complete_recv(own, queue, 0, 1) {}
+        let mut completions = Vec::new();
+        let counts = [100, 100, 100].map(|max| cq.poll_batch(&mut completions, max).unwrap());
+        assert_eq!(counts, [100, 50, 0]);
+        assert!(completions.iter().map(|done| (done.id() as u8, done.data()[0])).eq((0..150).zip(0..150)));
+    }
+}
+
+#[test]
+fn errors_with_one_errno_differ_in_kind() {
+    let device = ferroce::Device::builder().device("soft").free_port().memlock("1MiB").open().unwrap();
+    let (pd, mut cq, mut qp) = rig(&device, &QpOptions::new().recv_depth(1));
+    let srq = pd.srq(1, 1).unwrap();
+    let two = || vec![(Local::None, 1), (Local::None, 2)];
+    let full_srq = std::iter::repeat_with(|| srq.recv_batch(&mut two())).find_map(Result::err).unwrap();
+    let errors = [qp.recv_batch(&mut two()).unwrap_err(), full_srq, pd.alloc(2 << 20).unwrap_err()];
+    assert!(errors.iter().all(|error| error.errno() == Errno::ENOMEM));
+    assert_eq!(
+        errors.map(|error| error.kind()),
+        [ErrorKind::QueueFull, ErrorKind::QueueFull, ErrorKind::OutOfResources]
+    );
+
+    qp.fail().unwrap();
+    let flushed = cq.wait(PATIENCE).unwrap().result().unwrap_err();
+    assert_eq!(flushed.kind(), ErrorKind::Flushed);
+    assert_eq!(std::io::Error::from(flushed).kind(), std::io::ErrorKind::ConnectionAborted);
 }
