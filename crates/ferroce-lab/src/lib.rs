@@ -1,5 +1,5 @@
 //! Experiments on ferroce's simulated fabric: scenario files in, figures and plots out. This is what `ferroce sim`
-//! runs, and `docs/sim.md` describes the files.
+//! runs, and `docs/scenarios.md` describes the files.
 //!
 //! As a library it also runs a controller of your own:
 //!
@@ -36,6 +36,7 @@
 
 mod builtin;
 mod error;
+mod fabric;
 mod format;
 mod limits;
 mod output;
@@ -43,11 +44,13 @@ mod report;
 mod run;
 mod scale;
 mod scenario;
+mod source;
 mod spec;
 mod statistics;
 mod workload;
 
 pub use error::Error;
+pub use fabric::Fabric;
 pub use report::{Outcome, Report, Run};
 pub use scenario::Scenario;
 pub use statistics::Spread;

@@ -10,6 +10,10 @@ pub(crate) const HOSTS: usize = 8_192;
 pub(crate) const FAT_TREE_K: usize = 32;
 /// A packet must cross half the ring within its hop limit.
 pub(crate) const RING_SWITCHES: usize = 64;
+/// Leaves, or spines.
+pub(crate) const TIER_SWITCHES: usize = 512;
+pub(crate) const LINKS: usize = 200_000;
+pub(crate) const EVENTS: usize = 1_000;
 pub(crate) const CABLES: usize = 1_000;
 pub(crate) const WORKLOADS: usize = 1_000;
 /// Flows of one run that start together. Each holds two QPs.

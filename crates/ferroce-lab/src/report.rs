@@ -84,7 +84,9 @@ pub struct Run {
     pub retransmits: u64,
     /// Packets for which a switch had no room.
     pub drops: u64,
-    /// Packets that a lossy link lost.
+    /// Packets that a switch cut down to their headers.
+    pub trims: u64,
+    /// Packets lost to a lossy or failed link, or for want of a route.
     pub lost: u64,
     /// Packets that a switch marked with ECN.
     pub marks: u64,
@@ -161,6 +163,7 @@ pub(crate) struct PortRow {
     pub(crate) marks: u64,
     pub(crate) pauses: u64,
     pub(crate) paused_ns: u64,
+    pub(crate) trims: u64,
 }
 
 /// One stretch of a run, which ends at `time_ns`.

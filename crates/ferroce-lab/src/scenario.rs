@@ -1,16 +1,16 @@
 //! A scenario that has been read and checked, and the running of it on all cores.
 
-use std::io::{self, Read};
 use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
-use std::{fmt, fs, thread};
+use std::{fmt, thread};
 
 use ferroce_transport::{CongestionControl, Transport};
 
-use crate::error::{printable, suggest};
-use crate::format::{self, File, FormatError};
+use crate::error::printable;
+use crate::format::{self, File};
 use crate::run::{self, Options};
+use crate::source::Source;
 use crate::spec::Controller;
 use crate::{Error, Report, Run, builtin, limits};
 
@@ -35,10 +35,7 @@ use crate::{Error, Report, Run, builtin, limits};
 #[derive(Clone)]
 pub struct Scenario {
     file: Arc<File>,
-    /// What errors call the file.
-    origin: String,
-    name: String,
-    source: String,
+    source: Source,
     seed: Option<u64>,
     controller: Option<(String, Transport)>,
     capture: bool,
@@ -57,7 +54,7 @@ impl Scenario {
     /// # Ok::<(), Box<dyn std::error::Error>>(())
     /// ```
     pub fn parse(text: &str) -> Result<Self, Error> {
-        Self::new(text.to_owned(), "scenario", "scenario")
+        Self::new(Source::text(text))
     }
 
     /// Reads a scenario file, in UTF-8 or, with a byte-order mark, UTF-16.
@@ -72,21 +69,7 @@ impl Scenario {
     /// # Ok(()) }).unwrap();
     /// ```
     pub fn load(path: impl AsRef<Path>) -> Result<Self, Error> {
-        let path = path.as_ref();
-        let unreadable = |cause| Error::File { action: "read", path: path.to_owned(), cause };
-        let mut bytes = Vec::new();
-        let read = fs::File::open(path).and_then(|file| file.take(limits::FILE_BYTES + 1).read_to_end(&mut bytes));
-        if read.map_err(unreadable)? as u64 > limits::FILE_BYTES {
-            return Err(unreadable(io::Error::new(io::ErrorKind::FileTooLarge, "a scenario has at most 1 MiB")));
-        }
-        let origin = path.display().to_string();
-        let name = printable(&path.file_stem().unwrap_or_default().to_string_lossy());
-        let text = ferroce_text::decode(&bytes);
-        if let Some(index) = text.lines().position(|line| line.contains(['\0', char::REPLACEMENT_CHARACTER])) {
-            let message = "this is not UTF-8 text; save the file as UTF-8".into();
-            return Err(locate(&origin, FormatError { line: index + 1, message }));
-        }
-        Self::new(text, &origin, &name)
+        Self::new(Source::load(path.as_ref())?)
     }
 
     /// The built-in scenario of this name.
@@ -99,14 +82,19 @@ impl Scenario {
     /// # Ok::<(), Box<dyn std::error::Error>>(())
     /// ```
     pub fn builtin(name: &str) -> Result<Self, Error> {
-        let Some((name, text)) = builtin::ALL.iter().find(|(known, _)| known.eq_ignore_ascii_case(name)) else {
-            let advice = suggest(name, "names", &Self::builtin_names().collect::<Vec<_>>());
-            return Err(Error::UnknownName(format!(
-                "no built-in scenario is called \"{}\"; {advice}",
-                printable(name)
-            )));
-        };
-        Self::new((*text).to_owned(), name, name)
+        Self::new(Source::builtin(name)?)
+    }
+
+    /// The built-in scenario of this name, or else the file at this path, as `ferroce sim` takes them.
+    ///
+    /// ```
+    /// use ferroce_lab::{Error, Scenario};
+    ///
+    /// assert!(Scenario::open("incast").is_ok());
+    /// assert!(matches!(Scenario::open("missing.toml"), Err(Error::File { .. })));
+    /// ```
+    pub fn open(name_or_path: impl AsRef<Path>) -> Result<Self, Error> {
+        Self::new(Source::open(name_or_path.as_ref())?)
     }
 
     /// The names that [`builtin`](Self::builtin) knows.
@@ -120,19 +108,13 @@ impl Scenario {
         builtin::ALL.iter().map(|(name, _)| *name)
     }
 
-    fn new(source: String, origin: &str, name: &str) -> Result<Self, Error> {
-        let file = File::parse(&source).map_err(|fault| locate(origin, fault))?;
-        let (name, origin) = (file.name.as_deref().unwrap_or(name).to_owned(), origin.to_owned());
-        Ok(Self {
-            file: Arc::new(file),
-            origin,
-            name,
-            source,
-            seed: None,
-            controller: None,
-            capture: false,
-            link: None,
-        })
+    fn new(source: Source) -> Result<Self, Error> {
+        let file = Arc::new(source.read(false)?);
+        Ok(Self { file, source, seed: None, controller: None, capture: false, link: None })
+    }
+
+    fn name(&self) -> &str {
+        self.file.name.as_deref().unwrap_or(&self.source.name)
     }
 
     /// What it says of itself.
@@ -142,7 +124,7 @@ impl Scenario {
 
     /// The text of its file.
     pub fn source(&self) -> &str {
-        &self.source
+        &self.source.text
     }
 
     /// Gives every run this seed. That is an error if the file sweeps the seed.
@@ -153,7 +135,7 @@ impl Scenario {
     /// # Ok(()) }).unwrap();
     /// ```
     pub fn with_seed(self, seed: u64) -> Result<Self, Error> {
-        self.file.check_seed_is_free().map_err(|fault| locate(&self.origin, fault))?;
+        self.file.check_seed_is_free().map_err(|fault| self.source.locate(fault))?;
         Ok(Self { seed: Some(seed), ..self })
     }
 
@@ -187,7 +169,7 @@ impl Scenario {
     pub fn with_capture(self, link: Option<&str>) -> Result<Self, Error> {
         if let Some(link) = link {
             for index in 0..self.file.runs() {
-                let (_, spec) = self.file.run(index).map_err(|fault| locate(&self.origin, fault))?;
+                let (_, spec) = self.file.run(index).map_err(|fault| self.source.locate(fault))?;
                 format::find_link(link, &spec.topology).map_err(Error::UnknownName)?;
             }
         }
@@ -221,7 +203,7 @@ impl Scenario {
     pub fn run_with_progress(&self, progress: impl Fn(f64) + Sync) -> Result<Report, Error> {
         const STEPS: f64 = 1000.0;
         let replace = self.file.replaces_controller(self.controller.is_some());
-        let replace = replace.map_err(|fault| locate(&self.origin, fault))?;
+        let replace = replace.map_err(|fault| self.source.locate(fault))?;
         let (count, next, done) = (self.file.runs(), AtomicUsize::new(0), AtomicU64::new(0));
         let work = || {
             let indexes = std::iter::repeat_with(|| next.fetch_add(1, Relaxed)).take_while(|&index| index < count);
@@ -251,15 +233,15 @@ impl Scenario {
         });
         runs.sort_by_key(|(index, _)| *index);
         Ok(Report {
-            name: self.name.clone(),
+            name: self.name().to_owned(),
             description: self.file.description.clone(),
             runs: runs.into_iter().map(|(_, run)| run).collect::<Result<_, _>>()?,
-            source: self.source.clone(),
+            source: self.source.text.clone(),
         })
     }
 
     fn run_one(&self, index: usize, replace_controller: bool, progress: &mut dyn FnMut(f64)) -> Result<Run, Error> {
-        let (point, mut spec) = self.file.run(index).map_err(|fault| locate(&self.origin, fault))?;
+        let (point, mut spec) = self.file.run(index).map_err(|fault| self.source.locate(fault))?;
         spec.seed = self.seed.unwrap_or(spec.seed);
         if replace_controller {
             spec.transport.controller = Controller::Custom;
@@ -277,10 +259,6 @@ impl Scenario {
 
 impl fmt::Debug for Scenario {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Scenario").field("name", &self.name).field("runs", &self.file.runs()).finish_non_exhaustive()
+        f.debug_struct("Scenario").field("name", &self.name()).field("runs", &self.file.runs()).finish_non_exhaustive()
     }
-}
-
-fn locate(origin: &str, FormatError { line, message }: FormatError) -> Error {
-    Error::Scenario { file: origin.to_owned(), line, message }
 }

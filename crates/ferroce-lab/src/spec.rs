@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use ferroce_provider::Mtu;
-use ferroce_sim::{Node, SwitchSpec, Topology};
+use ferroce_sim::{LinkEvent, Node, SwitchSpec, Topology};
 use ferroce_transport::{Dcqcn, GoBackN, Hpcc, Irn, Timely};
 
 use crate::workload::{Cost, Workload};
@@ -22,6 +22,7 @@ pub(crate) struct Spec {
     pub(crate) warmup: Duration,
     pub(crate) topology: Topology,
     pub(crate) switch: SwitchSpec,
+    pub(crate) events: Vec<LinkEvent>,
     pub(crate) transport: TransportSpec,
     pub(crate) workloads: Vec<Workload>,
     pub(crate) capture: CaptureSpec,
@@ -36,6 +37,8 @@ pub(crate) struct TransportSpec {
     pub(crate) recovery: Recovery,
     pub(crate) mtu: Mtu,
     pub(crate) ack_every: u64,
+    /// The table as the file spells it.
+    pub(crate) keys: Vec<(String, String)>,
 }
 
 #[derive(Debug)]

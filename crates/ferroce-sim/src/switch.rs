@@ -1,5 +1,7 @@
 //! How switches buffer, mark and pause. All sizes are bytes of Ethernet frames.
 
+use std::time::Duration;
+
 use crate::Error;
 use crate::error::{check_probability, ensure};
 
@@ -29,7 +31,7 @@ pub struct SwitchSpec {
     pub buffer: u64,
     /// The most that a switch holds of what came in by one port, headroom included.
     pub ingress_limit: Option<u64>,
-    /// The most that waits to leave by one port. It drops packets even under PFC.
+    /// The most that waits to leave by one port. It drops or trims packets even under PFC.
     pub queue_limit: Option<Threshold>,
     /// ECN marking.
     pub ecn: Option<Ecn>,
@@ -38,12 +40,49 @@ pub struct SwitchSpec {
     /// Whether ACKs and NAKs travel as CNPs always do: first in every queue, never paused, and in no buffer's count.
     /// They then overtake READ responses, which the requester takes for a loss.
     pub ack_priority: bool,
+    /// Whether an RC packet that finds no room loses only its payload. Its headers go on with the DSCP
+    /// [`TRIMMED_DSCP`](ferroce_wire::TRIMMED_DSCP), first in every queue.
+    pub trim: bool,
+    /// The rate that `queue_limit` and `ecn` are for. A slower port has them in proportion, and so the same delays.
+    pub full_rate: Option<u64>,
+    /// The choice among equally short paths.
+    pub routing: Routing,
+    /// How long after a link fails or recovers the routes follow. By default they never do.
+    pub reroute: Option<Duration>,
+}
+
+/// How a switch, or a host with several links, chooses among equally short paths.
+///
+/// ```
+/// use ferroce_sim::{Routing, SwitchSpec};
+///
+/// assert_eq!(SwitchSpec::default().routing, Routing::Ecmp);
+/// ```
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Routing {
+    /// By a hash of both hosts and the UDP source port.
+    #[default]
+    Ecmp,
+    /// For each packet, the port that would send it soonest. That reorders a flow's packets.
+    Adaptive,
 }
 
 impl Default for SwitchSpec {
     fn default() -> Self {
         let pfc = Some(Pfc::new(Threshold::Dynamic(0.125)));
-        Self { buffer: 32 << 20, ingress_limit: None, queue_limit: None, ecn: None, pfc, ack_priority: false }
+        Self {
+            buffer: 32 << 20,
+            ingress_limit: None,
+            queue_limit: None,
+            ecn: None,
+            pfc,
+            ack_priority: false,
+            trim: false,
+            full_rate: None,
+            routing: Routing::Ecmp,
+            reroute: None,
+        }
     }
 }
 
@@ -55,7 +94,7 @@ impl SwitchSpec {
                 ensure!(alpha > 0.0 && alpha.is_finite(), "a dynamic threshold's factor is above 0, not {alpha}");
             }
         }
-        if let Some(Ecn { kmin, kmax, pmax }) = self.ecn {
+        if let Some(Ecn { kmin, kmax, pmax, .. }) = self.ecn {
             ensure!(kmin <= kmax, "ECN's kmin ({kmin} bytes) is above its kmax ({kmax} bytes)");
             check_probability("ECN's pmax", pmax)?;
         }
@@ -131,12 +170,14 @@ pub struct Ecn {
     pub kmax: u64,
     /// The probability at `kmax`, to which it rises evenly from `kmin`.
     pub pmax: f64,
+    /// Whether ports that lead to hosts mark too, as by default. Receiver credits see to those queues themselves.
+    pub last_hop: bool,
 }
 
 impl Ecn {
     /// Marking with these parameters.
     pub const fn new(kmin: u64, kmax: u64, pmax: f64) -> Self {
-        Self { kmin, kmax, pmax }
+        Self { kmin, kmax, pmax, last_hop: true }
     }
 
     #[inline]

@@ -1,6 +1,6 @@
 //! `ferroce sim`.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::process::ExitCode;
 
 use ferroce_lab::{Outcome, Report, Scenario};
@@ -53,7 +53,7 @@ pub(crate) fn main(args: Args) -> anyhow::Result<ExitCode> {
 
 fn run(args: &Args) -> anyhow::Result<ExitCode> {
     let Some(source) = &args.scenario else { return list() };
-    let mut scenario = open(source)?;
+    let mut scenario = Scenario::open(source)?;
     if args.show {
         return output::print(scenario.source()).map(|()| ExitCode::SUCCESS);
     }
@@ -73,15 +73,6 @@ fn run(args: &Args) -> anyhow::Result<ExitCode> {
     }
     let well = report.runs.iter().all(|run| run.outcome == Outcome::Finished && run.failed == 0);
     printed.map(|()| if well { ExitCode::SUCCESS } else { ExitCode::FAILURE })
-}
-
-/// A built-in name means the same in every directory, also in one that `--out NAME` has written to.
-fn open(source: &Path) -> Result<Scenario, ferroce_lab::Error> {
-    let name = source.to_string_lossy();
-    match Scenario::builtin(&name) {
-        Err(_) if name.contains(['.', '/']) || source.is_file() => Scenario::load(source),
-        builtin => builtin,
-    }
 }
 
 fn list() -> anyhow::Result<ExitCode> {

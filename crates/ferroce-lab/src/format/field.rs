@@ -117,6 +117,17 @@ impl<'a> Field<'a> {
         kind.required()
     }
 
+    /// Each value in this table and in those within it, with its dotted key, as the file spells them.
+    pub(super) fn flatten(&self) -> Vec<(String, String)> {
+        let Some(Value::Table(entries)) = self.value() else { return Vec::new() };
+        let flat = |(key, node): &(String, Node)| match &node.value {
+            Value::Text(text) | Value::Number(text) => vec![(key.clone(), text.trim().to_owned())],
+            Value::Switch(on) => vec![(key.clone(), on.to_string())],
+            _ => self.peek(key).flatten().into_iter().map(|(inner, value)| (format!("{key}.{inner}"), value)).collect(),
+        };
+        entries.iter().flat_map(flat).collect()
+    }
+
     /// The items of a list. A single value is a list of one.
     pub(super) fn items(&self) -> Vec<Self> {
         let item = |node: &'a Node| Self::new(&self.path, node);

@@ -4,11 +4,14 @@
 //! default that changes nothing. Anything else needs a new version, read beside this one. `tests/version-1.toml`
 //! has every key, and the tests of this module say what it means.
 
-mod fabric;
+mod events;
 mod field;
+mod names;
 mod sweep;
+mod switch;
 #[cfg(test)]
 mod tests;
+mod topology;
 mod transport;
 mod tree;
 mod workload;
@@ -16,8 +19,8 @@ mod workload;
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-pub(crate) use fabric::find_link;
-use ferroce_sim::{Node as End, Topology};
+use ferroce_sim::Topology;
+pub(crate) use names::find_link;
 pub(crate) use tree::{FormatError, Result};
 
 use self::field::Field;
@@ -32,21 +35,41 @@ const VERSION: u64 = 1;
 /// What describes the whole file.
 const FILE_KEYS: [&str; 5] = ["version", "name", "description", "case", "sweep"];
 /// What a case or a sweep may change.
-const RUN_KEYS: [&str; 11] =
-    ["seed", "duration", "warmup", "topology", "link", "trunk", "cable", "switch", "transport", "workload", "capture"];
+const RUN_KEYS: [&str; 12] = [
+    "seed",
+    "duration",
+    "warmup",
+    "topology",
+    "link",
+    "trunk",
+    "cable",
+    "switch",
+    "transport",
+    "workload",
+    "event",
+    "capture",
+];
+
+/// What reading a run needs beside the file's text.
+#[derive(Default)]
+pub(crate) struct Context {
+    /// Whether only the fabric is wanted, so that the file need have no workload.
+    pub(crate) fabric_only: bool,
+}
 
 /// A file of which every run is valid, and within the limits.
 pub(crate) struct File {
     pub(crate) name: Option<String>,
     pub(crate) description: String,
     base: Node,
+    context: Context,
     sweep: Sweep,
     /// Each controller that a run chooses, and a line that does.
     controllers: BTreeMap<&'static str, usize>,
 }
 
 impl File {
-    pub(crate) fn parse(text: &str) -> Result<Self> {
+    pub(crate) fn parse(text: &str, context: Context) -> Result<Self> {
         let mut base = Node::parse(text)?;
         let root = Field::new("", &base);
         // The version comes first, since a later one has keys that this release would call misspelt.
@@ -64,7 +87,8 @@ impl File {
             base.remove(key);
         }
         base.make_list("workload");
-        let mut file = Self { name, description, base, sweep, controllers: BTreeMap::new() };
+        base.make_list("event");
+        let mut file = Self { name, description, base, context, sweep, controllers: BTreeMap::new() };
         file.check()?;
         Ok(file)
     }
@@ -113,13 +137,20 @@ impl File {
         self.sweep.line_of("seed").map_or(Ok(()), |line| Err(FormatError { line, message }))
     }
 
+    /// A fabric stands alone, so the file must have one run.
+    pub(crate) fn only_run(&self) -> Result<Spec> {
+        let message =
+            format!("the cases and the sweep make {} runs, and a fabric is that of one; remove them", self.runs());
+        if self.runs() > 1 { Err(FormatError { line: self.sweep.line(), message }) } else { Ok(self.run(0)?.1) }
+    }
+
     /// Runs are read when they are needed, since a thousand large topologies would fill the memory.
     pub(crate) fn run(&self, index: usize) -> Result<(Point, Spec)> {
         let (point, tree) = self.sweep.run(&self.base, index);
-        match tree.and_then(|tree| read_run(&tree)) {
+        match tree.and_then(|tree| read_run(&tree, &self.context)) {
             Ok(spec) => Ok((point, spec)),
             // A fault that the file has without its cases and sweep belongs to no one run.
-            Err(fault) if read_run(&self.base).is_err_and(|plain| plain == fault) => Err(fault),
+            Err(fault) if read_run(&self.base, &self.context).is_err_and(|plain| plain == fault) => Err(fault),
             Err(FormatError { line, message }) => Err(FormatError {
                 line,
                 message: format!("{message} (in the run {})", label(point.case.as_deref(), &point.values)),
@@ -128,8 +159,8 @@ impl File {
     }
 }
 
-fn read_run(tree: &Node) -> Result<Spec> {
-    let [seed, duration, warmup_key, topology, link, trunk, cable, switch, transport, workload, capture] =
+fn read_run(tree: &Node, context: &Context) -> Result<Spec> {
+    let [seed, duration, warmup_key, topology, link, trunk, cable, switch, transport, workload, event, capture] =
         Field::new("", tree).table(RUN_KEYS)?;
     let seed = seed.whole(0..=u64::MAX)?.or(1);
     let duration = duration.period()?.optional();
@@ -137,14 +168,16 @@ fn read_run(tree: &Node) -> Result<Spec> {
     warmup_key.ensure(warmup.is_zero() || duration.is_some_and(|end| warmup < end), || {
         "needs a duration that is longer".into()
     })?;
-    let topology = fabric::topology(&topology, &link, &trunk, &cable)?;
-    let (switch, transport) = (fabric::switch(&switch)?, transport::read(&transport)?);
+    let topology = topology::read(&topology, &link, &trunk, &cable)?;
+    let transport = transport::read(&transport)?;
+    let (switch, events) = (switch::read(&switch, &topology, &transport)?, events::read(&event, &topology, duration)?);
 
-    let of_hosts = topology.links().filter(|(first, ..)| matches!(first, End::Host(_)));
-    let rates: Vec<u64> = of_hosts.map(|(.., link)| link.rate).collect();
+    let rates = topology.host_rates();
     let (setting, fastest) = (workload::Setting { rates: &rates, duration }, rates.iter().copied().max().unwrap_or(0));
     let (tables, mut workloads, mut cost) = (workload.items(), Vec::new(), Cost::default());
-    workload.ensure(!tables.is_empty(), || "missing; add a [[workload]] such as kind = \"incast\"".into())?;
+    workload.ensure(context.fabric_only || !tables.is_empty(), || {
+        "missing; add a [[workload]] such as kind = \"incast\"".into()
+    })?;
     workload.ensure(tables.len() <= limits::WORKLOADS, || format!("the limit is {} workloads", limits::WORKLOADS))?;
     for table in tables {
         let workload = workload::read(&table, &setting)?;
@@ -162,7 +195,7 @@ fn read_run(tree: &Node) -> Result<Spec> {
         workloads.push(workload);
     }
     let capture = read_capture(&capture, &topology, duration)?;
-    Ok(Spec { seed, duration, warmup, topology, switch, transport, workloads, capture, cost })
+    Ok(Spec { seed, duration, warmup, topology, switch, events, transport, workloads, capture, cost })
 }
 
 fn read_capture(table: &Field, topology: &Topology, duration: Option<Duration>) -> Result<CaptureSpec> {

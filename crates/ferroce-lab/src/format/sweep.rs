@@ -15,12 +15,13 @@ struct Axis {
 pub(super) struct Sweep {
     cases: Vec<(Option<String>, Node)>,
     axes: Vec<Axis>,
+    line: usize,
 }
 
 impl Sweep {
     /// Takes `case` and `sweep` out of the file's tree.
     pub(super) fn take(root: &mut Node) -> Result<Self> {
-        let mut sweep = Self { cases: Vec::new(), axes: Vec::new() };
+        let mut sweep = Self { cases: Vec::new(), axes: Vec::new(), line: 1 };
         let mut line = 1;
         if let Some(cases) = root.remove("case") {
             line = cases.line;
@@ -44,7 +45,12 @@ impl Sweep {
             let message = format!("sweep: the cases and values make {runs} runs; the limit is {}", limits::RUNS);
             return Err(FormatError { line, message });
         }
-        Ok(sweep)
+        Ok(Self { line, ..sweep })
+    }
+
+    /// Where the sweep starts, or else the cases.
+    pub(super) fn line(&self) -> usize {
+        self.line
     }
 
     fn add_case(&mut self, mut case: Node) -> Result<()> {

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use ferroce_sim::{Ecn, LinkSpec, Node, Threshold};
 
-use super::File;
+use super::{Context, File};
 use crate::spec::{Controller, Recovery, Spec};
 use crate::workload::{Pairs, Pattern, Sizes, Workload};
 
@@ -13,12 +13,12 @@ const fn us(micros: u64) -> Duration {
 }
 
 fn every_key(run: usize) -> Spec {
-    File::parse(include_str!("../../tests/version-1.toml")).unwrap().run(run).unwrap().1
+    File::parse(include_str!("../../tests/version-1.toml"), Context::default()).unwrap().run(run).unwrap().1
 }
 
 fn least(transport: &str) -> Spec {
     let text = "version = 1\ntopology = { kind = \"star\", hosts = 3 }\nworkload = { kind = \"incast\", size = 1 }";
-    File::parse(&format!("{text}\ntransport = {{ {transport} }}")).unwrap().run(0).unwrap().1
+    File::parse(&format!("{text}\ntransport = {{ {transport} }}"), Context::default()).unwrap().run(0).unwrap().1
 }
 
 /// The parameters of a controller, in the order of the documentation: times in microseconds, rates in Mb/s.

@@ -33,6 +33,7 @@ pub(super) fn read(table: &Field) -> Result<TransportSpec> {
         recovery,
         mtu,
         ack_every: ack_every.whole(1..=1024)?.or(1),
+        keys: table.flatten(),
     })
 }
 

@@ -14,7 +14,7 @@ pub(crate) struct FormatError {
     pub(crate) message: String,
 }
 
-pub(crate) type Result<T> = std::result::Result<T, FormatError>;
+pub(crate) type Result<T, E = FormatError> = std::result::Result<T, E>;
 
 #[derive(Clone)]
 pub(super) struct Node {

@@ -199,6 +199,7 @@ fn port_row(sim: &Simulation, port: PortId, kept: &PortStats, time: Duration) ->
         queue_max_bytes: kept.peak_queue,
         packets: now.packets,
         drops: now.drops,
+        trims: now.trims,
         lost: now.lost,
         marks: now.marks,
         pauses: now.pauses,

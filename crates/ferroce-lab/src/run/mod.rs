@@ -33,6 +33,7 @@ pub(crate) fn simulate(
     let (controller, transport) = controller(&spec.transport.controller, options.controller);
     let (nic, flow_options) = hosts(spec, transport);
     let mut sim = Simulation::new(&spec.topology, &spec.switch, &nic, spec.seed)?;
+    spec.events.iter().try_for_each(|event| sim.network_mut().schedule(event))?;
     sim.record_round_trips();
     let mut traffic = Traffic::new(spec, flow_options, &mut sim);
     let mut gauges = Gauges::new(&sim, spec.warmup);
@@ -91,6 +92,7 @@ pub(crate) fn simulate(
         packets: flows.iter().map(|flow| flow.packets).sum(),
         retransmits: flows.iter().map(|flow| flow.retransmits).sum(),
         drops: sum(|port| port.drops),
+        trims: sum(|port| port.trims),
         lost: sum(|port| port.lost),
         marks: sum(|port| port.marks),
         pauses: sum(|port| port.pauses),
@@ -123,7 +125,7 @@ fn ending(spec: &Spec, traffic: &Traffic, sim: &Simulation) -> Option<Outcome> {
     }
 }
 
-fn controller(choice: &Controller, custom: Option<&(String, Transport)>) -> (String, Transport) {
+pub(crate) fn controller(choice: &Controller, custom: Option<&(String, Transport)>) -> (String, Transport) {
     let plain = Transport::default();
     let transport = match *choice {
         Controller::None => plain,
@@ -135,7 +137,7 @@ fn controller(choice: &Controller, custom: Option<&(String, Transport)>) -> (Str
     (choice.name().into(), transport)
 }
 
-fn hosts(spec: &Spec, transport: Transport) -> (NicSpec, FlowOptions) {
+pub(crate) fn hosts(spec: &Spec, transport: Transport) -> (NicSpec, FlowOptions) {
     // No path has more links than half of the largest ring, and a host's at each end.
     let links = (spec.topology.switches() + 1).min(limits::RING_SWITCHES / 2 + 2) as u32;
     let round_trip = 2 * links * spec.topology.links().map(|(.., link)| link.delay).max().unwrap_or_default();

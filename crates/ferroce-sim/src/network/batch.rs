@@ -56,7 +56,7 @@ impl Network {
         let chunk = &mut events[*next..*prepared];
         for event in &mut *chunk {
             if let Event::Arrival { frame, to: End::Switch(switch), egress } = event {
-                *egress = self.routes.next((*switch).into(), frame.source, frame.destination, frame.entropy) as u32;
+                *egress = self.routes.next((*switch).into(), frame.flow());
             }
         }
         if is_small {
@@ -66,7 +66,7 @@ impl Network {
             match *event {
                 Event::Arrival { frame, to: End::Switch(_), egress } => {
                     prefetch(&ports[frame.ingress as usize].shared);
-                    prefetch(&ports[egress as usize]);
+                    ports.get(egress as usize).into_iter().for_each(prefetch);
                     if frame.telemetry > 0 {
                         prefetch(&contents[frame.contents as usize].cargo);
                     }
@@ -90,7 +90,7 @@ impl Network {
             }
             match *event {
                 Event::Arrival { to: End::Switch(_), egress, .. } => {
-                    ports[egress as usize].ordinary.back().into_iter().for_each(prefetch);
+                    ports.get(egress as usize).and_then(|port| port.ordinary.back()).into_iter().for_each(prefetch);
                 }
                 Event::Free { port } => match ports[port as usize].from {
                     End::Host(host) => warm(host.into()),

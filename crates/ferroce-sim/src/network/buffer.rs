@@ -18,7 +18,7 @@ impl Network {
     pub(super) fn admit(&mut self, switch: usize, ingress: usize, egress: usize, len: u64) -> bool {
         let spec = &self.spec;
         let free = spec.buffer - self.buffers[switch].shared;
-        if spec.queue_limit.is_some_and(|limit| self.ports[egress].queue + len > limit.bytes(free)) {
+        if self.queue_limit(egress, free).is_some_and(|limit| self.ports[egress].queue + len > limit) {
             return false;
         }
         let port = &self.ports[ingress];

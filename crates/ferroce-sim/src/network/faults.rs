@@ -1,7 +1,7 @@
 //! Faults that begin and end while the fabric runs.
 
 use super::frame::Frame;
-use super::{Network, PortId};
+use super::{Event, Network, PortId, nanos};
 use crate::Error;
 use crate::error::{check_probability, ensure};
 
@@ -26,7 +26,8 @@ impl Network {
         Ok(())
     }
 
-    /// Cuts a link in both directions, or mends it. Routes stay as they are, so a cut link loses its flows' packets.
+    /// Cuts a link in both directions, or mends it. It loses its flows' packets until the switches
+    /// [reroute](crate::SwitchSpec::reroute), which by default they never do.
     ///
     /// ```
     /// use std::time::Duration;
@@ -44,6 +45,10 @@ impl Network {
     pub fn set_link_up(&mut self, port: PortId, up: bool) {
         self.ports[port.0].down = !up;
         self.ports[port.0 ^ 1].down = !up;
+        if let Some(delay) = self.spec.reroute {
+            let converged = Event::Converged { link: port.0 as u32 / 2, up };
+            self.event_queue.push(self.now().saturating_add(nanos(delay)), converged);
+        }
     }
 
     /// Lets these hosts reach only each other, until [`heal`](Self::heal). Each call makes one more side.

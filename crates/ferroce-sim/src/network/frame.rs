@@ -5,7 +5,7 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use arrayvec::ArrayVec;
 use ferroce_engine::Route;
 use ferroce_transport::{Hop, MAX_HOPS};
-use ferroce_wire::{Headers, MAX_PACKET_LEN, MAX_PAYLOAD_LEN, Packet};
+use ferroce_wire::{Headers, MAX_PACKET_LEN, MAX_PAYLOAD_LEN, Packet, TRIMMED_DSCP};
 
 /// The Ethernet, IPv4 and UDP headers, and the frame check sequence.
 pub(crate) const FRAMING: usize = 14 + 20 + 8 + 4;
@@ -17,6 +17,8 @@ pub(crate) const TELEMETRY_HEADER: usize = 2;
 pub(super) const TELEMETRY_RECORD: usize = 8;
 /// The preamble and the gap between frames, which take time but no buffer.
 pub(super) const GAP: u64 = 20;
+/// Ethernet pads a frame to this.
+pub(super) const SMALLEST: u64 = 64;
 pub(super) const LARGEST: u64 =
     (MAX_PACKET_LEN + FRAMING + IPV6_EXTRA + TELEMETRY_HEADER + MAX_HOPS * TELEMETRY_RECORD) as u64;
 
@@ -84,6 +86,26 @@ pub(crate) struct Frame {
     pub(crate) stray: bool,
 }
 
+/// What ECMP hashes.
+#[derive(Clone, Copy)]
+pub(super) struct FlowKey {
+    pub(super) source: u16,
+    pub(super) destination: u16,
+    pub(super) entropy: u16,
+}
+
+impl Frame {
+    #[inline]
+    pub(super) fn flow(&self) -> FlowKey {
+        FlowKey { source: self.source, destination: self.destination, entropy: self.entropy }
+    }
+
+    #[inline]
+    pub(super) fn is_trimmed(&self) -> bool {
+        self.traffic_class >> 2 == TRIMMED_DSCP
+    }
+}
+
 /// What only hosts look at, in two cache lines.
 #[repr(align(64))]
 pub(crate) struct Contents {
@@ -132,6 +154,18 @@ impl Pool {
     #[inline]
     pub(crate) fn remove(&mut self, frame: &Frame) {
         self.free.push(frame.contents);
+    }
+
+    /// Cuts off a frame's payload, and makes it urgent. False if it has none, or is not of RC, which alone resends.
+    pub(super) fn trim(&mut self, frame: &mut Frame) -> bool {
+        let contents = &mut self.contents[frame.contents as usize];
+        if contents.payload_len == 0 || contents.headers.opcode.transport() != ferroce_wire::Transport::Rc {
+            return false;
+        }
+        frame.len -= std::mem::take(&mut contents.payload_len).next_multiple_of(4);
+        contents.cargo.iter_mut().for_each(|cargo| cargo.payload.clear());
+        (frame.traffic_class, frame.urgent) = (TRIMMED_DSCP << 2 | frame.traffic_class & super::ECN_BITS, true);
+        true
     }
 
     pub(super) fn in_use(&self) -> usize {

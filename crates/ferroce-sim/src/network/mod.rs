@@ -7,12 +7,15 @@ mod batch;
 mod buffer;
 mod deadlock;
 mod event_queue;
+mod events;
 mod faults;
+mod forward;
 pub(crate) mod frame;
 mod port;
 mod routes;
 mod stats;
 mod tap;
+mod uplinks;
 
 use std::collections::BTreeSet;
 use std::fmt;
@@ -21,18 +24,19 @@ use std::time::Duration;
 
 use ferroce_transport::Transport;
 use ferroce_transport::{Hop, Time};
+use slab::Slab;
 
 use self::batch::Batch;
 pub(crate) use self::batch::prefetch;
 use self::buffer::Buffer;
 pub use self::deadlock::Deadlock;
 use self::event_queue::EventQueue;
+pub use self::events::LinkEvent;
 use self::frame::{Frame, GAP, Pool, TELEMETRY_RECORD};
 use self::port::{End, PICOS, Port, PortCounters};
 use self::routes::Routes;
 pub use self::stats::{PortId, PortStats, SwitchStats};
 use self::tap::Taps;
-use crate::error::ensure;
 use crate::rng::{Rng, Stream};
 use crate::{Error, SwitchSpec, Topology};
 
@@ -65,6 +69,14 @@ enum Event {
     },
     /// Time to look for a deadlock.
     Watchdog,
+    /// One of `Network::changes` is due.
+    Change(u32),
+    /// The switches have learnt that a link went down or came up.
+    Converged {
+        link: u32,
+        up: bool,
+    },
+    Reroute,
     Call(Call),
 }
 
@@ -102,7 +114,13 @@ pub struct Network {
     event_queue: EventQueue<Event>,
     batch: Batch,
     spec: SwitchSpec,
+    topology: Topology,
+    seed: u64,
     routes: Routes,
+    /// The links that the routes avoid.
+    failed: Vec<bool>,
+    reroute_pending: bool,
+    changes: Slab<LinkEvent>,
     ports: Vec<Port>,
     counters: Vec<PortCounters>,
     buffers: Vec<Buffer>,
@@ -126,7 +144,7 @@ impl fmt::Debug for Network {
 
 impl Network {
     pub(crate) fn new(topology: &Topology, spec: &SwitchSpec, transport: &Transport, seed: u64) -> Result<Self, Error> {
-        ensure!(topology.hosts() > 0, "a fabric needs at least one host");
+        topology.check()?;
         spec.check()?;
         let directions = topology.links.iter().flat_map(|&([a, b], ref link)| [(a, b, link), (b, a, link)]);
         let ports: Vec<_> = directions
@@ -134,14 +152,18 @@ impl Network {
             .enumerate()
             .map(|(index, (from, to, link))| Port::new(from, to, link, Rng::new(seed, Stream::Port, index)))
             .collect();
-        Ok(Self {
+        let failed = vec![false; topology.links.len()];
+        let mut network = Self {
             event_queue: EventQueue::new(),
             batch: Batch::default(),
             spec: *spec,
-            routes: Routes::new(topology, seed)?,
-            counters: directions
-                .map(|(.., link)| PortCounters { rate: link.rate, ..PortCounters::default() })
-                .collect(),
+            topology: topology.clone(),
+            seed,
+            routes: Routes::new(topology, &failed, seed),
+            failed,
+            reroute_pending: false,
+            changes: Slab::new(),
+            counters: vec![PortCounters::default(); ports.len()],
             ports,
             buffers: vec![Buffer::default(); topology.switches],
             pool: Pool::default(),
@@ -151,7 +173,9 @@ impl Network {
             sides: Vec::new(),
             watchdog_pending: false,
             deadlock: None,
-        })
+        };
+        directions.enumerate().for_each(|(port, (.., link))| network.set_rate(port, link.rate));
+        Ok(network)
     }
 
     /// In nanoseconds.
@@ -175,7 +199,7 @@ impl Network {
         while let Some(event) = self.next_event(limit, &warm) {
             let port = match event {
                 Event::Arrival { frame, to: End::Switch(switch), egress } => {
-                    self.forward(switch.into(), egress as usize, frame);
+                    self.forward(switch.into(), egress, frame);
                     continue;
                 }
                 Event::Arrival { frame, .. } if self.is_cut_off(&frame) => {
@@ -195,6 +219,19 @@ impl Network {
                     self.watch()?;
                     continue;
                 }
+                Event::Change(change) => {
+                    let change = self.changes.remove(change as usize);
+                    self.apply(&change);
+                    continue;
+                }
+                Event::Converged { link, up } => {
+                    self.converge(link as usize, up);
+                    continue;
+                }
+                Event::Reroute => {
+                    self.reroute();
+                    continue;
+                }
                 Event::Call(call) => return Ok(Some(call)),
             };
             self.serve(port);
@@ -206,16 +243,6 @@ impl Network {
             self.event_queue.skip_to(limit);
         }
         Ok(None)
-    }
-
-    #[inline(always)]
-    fn forward(&mut self, switch: usize, egress: usize, frame: Frame) {
-        if frame.urgent || self.admit(switch, frame.ingress as usize, egress, frame.len.into()) {
-            self.enqueue(egress, frame);
-        } else {
-            self.counters[egress].drops += 1;
-            self.pool.remove(&frame);
-        }
     }
 
     #[inline(always)]
@@ -257,6 +284,7 @@ impl Network {
     /// Puts a frame on a free wire. That is when a switch marks it, and has its buffer back.
     #[inline(always)]
     fn transmit(&mut self, index: usize, mut frame: Frame) {
+        let share = if self.ports[index].slow { Some(self.share(index)) } else { None };
         let (now, port) = (self.event_queue.now(), &mut self.ports[index]);
         let held_by = match port.from {
             End::Host(host) if host == frame.destination && !frame.stray => {
@@ -269,7 +297,8 @@ impl Network {
         };
         if let (Some(_), Some(ecn)) = (held_by, &self.spec.ecn)
             && frame.traffic_class & ECN_BITS != 0
-            && port.rng.chance(ecn.probability(port.queue))
+            && (ecn.last_hop || matches!(port.to, End::Switch(_)))
+            && port.rng.chance(ecn.probability(share.map_or(port.queue, |share| (port.queue as f64 / share) as u64)))
         {
             frame.traffic_class |= ECN_BITS;
             self.counters[index].marks += 1;
@@ -309,37 +338,9 @@ impl Network {
         Duration::from_nanos(self.event_queue.next() - self.now())
     }
 
-    pub(crate) fn line_rate(&self, host: usize) -> u64 {
-        self.counters[self.routes.host_port(host)].rate
-    }
-
     /// Whether ACKs are urgent.
     #[inline]
     pub(crate) fn ack_priority(&self) -> bool {
         self.spec.ack_priority
-    }
-
-    /// Queues a frame at a host's port.
-    #[inline]
-    pub(crate) fn inject(&mut self, host: usize, frame: Frame) {
-        self.enqueue(self.routes.host_port(host), frame);
-    }
-
-    /// Whether a host's wire is free. If not, a [`Call::Ready`] will come when it is.
-    #[inline]
-    pub(crate) fn claim_wire(&mut self, host: usize) -> bool {
-        let port = self.routes.host_port(host);
-        let busy = self.ports[port].is_busy(self.now());
-        if busy {
-            self.wake_when_free(port);
-        }
-        !busy
-    }
-
-    /// The bytes that wait at a host's port, if it is paused. A [`Call::Ready`] will come when that ends.
-    #[inline]
-    pub(crate) fn held_back(&self, host: usize) -> Option<u64> {
-        let port = &self.ports[self.routes.host_port(host)];
-        port.paused.then_some(port.queue)
     }
 }

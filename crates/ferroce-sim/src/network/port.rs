@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 
-use super::frame::{Frame, GAP, LARGEST};
+use super::frame::{Frame, GAP, LARGEST, SMALLEST};
 use crate::rng::Rng;
 use crate::{LinkSpec, Node};
 
@@ -51,6 +51,8 @@ pub(super) struct Port {
     pub(super) has_urgent: bool,
     pub(super) down: bool,
     pub(super) tapped: bool,
+    /// Whether it is below the rate that the switch's thresholds are for.
+    pub(super) slow: bool,
     /// The bytes in `ordinary`.
     pub(super) queue: u64,
     /// When the wire is free, in picoseconds.
@@ -76,6 +78,10 @@ pub(super) struct Port {
     urgent: VecDeque<Frame>,
 }
 
+const fn pace(rate: u64) -> u64 {
+    (8_000_000_000_000 << 16) / rate
+}
+
 impl Port {
     pub(super) fn new(from: Node, to: Node, link: &LinkSpec, rng: Rng) -> Self {
         Self {
@@ -88,13 +94,14 @@ impl Port {
             has_urgent: false,
             down: false,
             tapped: false,
+            slow: false,
             queue: 0,
             free_at: 0,
             shared: 0,
             headroom: 0,
             packets: 0,
             bytes: 0,
-            pace: (8_000_000_000_000 << 16) / link.rate,
+            pace: pace(link.rate),
             delay: link.delay.as_nanos() as u64 * PICOS,
             loss: link.loss,
             rng,
@@ -136,6 +143,27 @@ impl Port {
         Some(frame)
     }
 
+    /// Takes back the ordinary frame that came last.
+    pub(super) fn pop_last(&mut self, now: u64) -> Option<Frame> {
+        let frame = self.ordinary.pop_back()?;
+        self.set_queue(now, self.queue - u64::from(frame.len));
+        Some(frame)
+    }
+
+    pub(super) fn urgent_frames(&self) -> u64 {
+        self.urgent.len() as u64
+    }
+
+    /// About how many bytes wait, in both classes.
+    pub(super) fn backlog(&self) -> u64 {
+        self.queue + self.urgent_frames() * SMALLEST
+    }
+
+    /// A frame that is on the wire keeps its time.
+    pub(super) fn set_rate(&mut self, rate: u64) {
+        self.pace = pace(rate);
+    }
+
     #[inline]
     fn set_queue(&mut self, now: u64, bytes: u64) {
         self.queue_integral += u128::from(self.queue) * u128::from(now - self.queue_changed);
@@ -145,7 +173,7 @@ impl Port {
     /// How many picoseconds a frame keeps the wire.
     #[inline]
     pub(super) fn time_for(&self, len: u64) -> u64 {
-        ((len + GAP) * self.pace) >> 16
+        ((u128::from(len + GAP) * u128::from(self.pace)) >> 16) as u64
     }
 
     #[inline]
@@ -179,6 +207,7 @@ impl Port {
 pub(super) struct PortCounters {
     pub(super) rate: u64,
     pub(super) drops: u64,
+    pub(super) trims: u64,
     pub(super) lost: u64,
     pub(super) marks: u64,
     pub(super) pauses: u64,

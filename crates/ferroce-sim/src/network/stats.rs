@@ -3,7 +3,9 @@
 use std::time::Duration;
 
 use super::Network;
+use super::frame::FlowKey;
 use super::port::{End, PICOS};
+use super::routes::NO_ROUTE;
 use crate::topology::no_link;
 use crate::{Deadlock, Error, LinkSpec, Node};
 
@@ -56,7 +58,9 @@ pub struct PortStats {
     pub bytes: u64,
     /// Packets for this port that the switch had no room for.
     pub drops: u64,
-    /// Packets sent, and lost to the link, to a partition, or for want of a host with their address.
+    /// Packets for this port that the switch cut down to their headers.
+    pub trims: u64,
+    /// Packets sent, and lost to the link, to a partition, or for want of a route or a host with their address.
     pub lost: u64,
     /// Packets that it marked with ECN.
     pub marks: u64,
@@ -88,6 +92,8 @@ pub struct SwitchStats {
     pub peak_buffered: u64,
     /// Packets that it dropped.
     pub drops: u64,
+    /// Packets that it trimmed.
+    pub trims: u64,
     /// Packets that it marked.
     pub marks: u64,
     /// How often it paused a neighbour.
@@ -121,7 +127,7 @@ impl Network {
         self.ports().find(|&port| self.ends(port) == (from, to)).ok_or_else(|| no_link(from, to))
     }
 
-    /// The port by which a host sends. Its [`reverse`](PortId::reverse) leads to the host.
+    /// The port by which a host sends, or the first of them. Its [`reverse`](PortId::reverse) leads to the host.
     pub fn host_port(&self, host: usize) -> Result<PortId, Error> {
         self.check_host(host).map(|()| PortId(self.routes.host_port(host)))
     }
@@ -148,6 +154,7 @@ impl Network {
             packets: port.packets,
             bytes: port.bytes,
             drops: counters.drops,
+            trims: counters.trims,
             lost: counters.lost,
             marks: counters.marks,
             pauses: counters.pauses,
@@ -161,6 +168,7 @@ impl Network {
         let mut stats = SwitchStats { buffered: buffer.total, peak_buffered: buffer.peak, ..SwitchStats::default() };
         for port in self.ports().filter(|&port| self.ends(port).0 == Node::Switch(switch)) {
             stats.drops += self.counters[port.0].drops;
+            stats.trims += self.counters[port.0].trims;
             stats.marks += self.counters[port.0].marks;
             stats.pauses += self.counters[port.reverse().0].pauses;
         }
@@ -203,13 +211,16 @@ impl Network {
         self.ports.iter().map(|port| port.packets).sum()
     }
 
-    /// The ports that a flow's packets take.
+    /// The ports that ECMP gives a flow, as far as a route leads.
     pub(crate) fn path(&self, source: usize, destination: usize, entropy: u16) -> impl Iterator<Item = PortId> {
+        let flow = FlowKey { source: source as u16, destination: destination as u16, entropy };
         let next = move |&port: &usize| match self.ports[port].to {
-            End::Switch(switch) => Some(self.routes.next(switch.into(), source as u16, destination as u16, entropy)),
+            End::Switch(switch) => {
+                Some(self.routes.next(switch.into(), flow)).filter(|&next| next != NO_ROUTE).map(|next| next as usize)
+            }
             End::Host(_) => None,
         };
-        std::iter::successors(Some(self.routes.host_port(source)), next).map(PortId)
+        std::iter::successors(Some(self.routes.first(flow)), next).map(PortId)
     }
 
     /// How long a train of frames takes along an idle path. The train is runs of a length and a count.

@@ -33,7 +33,7 @@ fn topologies() {
     refused(topology.add_host(1, LINK), "no switch 1");
     refused(topology.set_link(Node::Host(1), Node::Switch(0), LINK), "no link between h1 and s0");
     topology.add_switch().and_then(|island| topology.add_host(island, LINK)).unwrap();
-    refused(build(&topology, |_, _| {}), "no path leads from switch 1 to switch 0");
+    refused(build(&topology, |_, _| {}), "no path leads from h0 to h");
     refused(build(&Topology::new(), |_, _| {}), "at least one host");
 }
 

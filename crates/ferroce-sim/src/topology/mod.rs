@@ -1,5 +1,7 @@
 //! Hosts, switches and the links between them.
 
+mod paths;
+
 use std::fmt;
 use std::time::Duration;
 
@@ -15,7 +17,7 @@ use crate::error::{check_probability, ensure};
 /// ```
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Node {
-    /// A machine with one NIC.
+    /// A machine with one NIC, which may have several links.
     Host(usize),
     /// A switch.
     Switch(usize),
@@ -62,7 +64,7 @@ impl LinkSpec {
         Self { loss, ..self }
     }
 
-    fn check(&self) -> Result<(), Error> {
+    pub(crate) fn check(&self) -> Result<(), Error> {
         let Self { rate, delay, loss } = *self;
         ensure!((1000..=10u64.pow(13)).contains(&rate), "a link's rate is from 1 kb/s to 10 Tb/s, not {rate} b/s");
         ensure!(delay <= Duration::from_secs(10), "a link's delay is at most 10 s, not {delay:?}");
@@ -89,7 +91,8 @@ impl LinkSpec {
 /// ```
 #[derive(Clone, Debug, Default)]
 pub struct Topology {
-    hosts: usize,
+    /// How many links each has.
+    hosts: Vec<usize>,
     pub(crate) switches: usize,
     /// A host is always the first end.
     pub(crate) links: Vec<([Node; 2], LinkSpec)>,
@@ -116,6 +119,8 @@ impl Topology {
     /// assert_eq!(topology.switches(), Topology::MAX_SWITCHES);
     /// ```
     pub const MAX_SWITCHES: usize = 5120;
+    /// The most links of one host.
+    pub const MAX_HOST_LINKS: usize = 16;
 
     /// A fabric with nothing in it yet.
     pub fn new() -> Self {
@@ -187,6 +192,34 @@ impl Topology {
         Ok(tree)
     }
 
+    /// Two tiers: `leaves` switches with so many hosts each, then `spines` switches that are linked to every leaf.
+    ///
+    /// ```
+    /// use std::time::Duration;
+    /// use ferroce_sim::{LinkSpec, Topology};
+    ///
+    /// let link = LinkSpec::new(100_000_000_000, Duration::from_micros(1));
+    /// let four_to_one = Topology::leaf_spine(4, 2, 8, link, link)?;
+    /// assert_eq!((four_to_one.hosts(), four_to_one.switches()), (32, 6));
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
+    pub fn leaf_spine(
+        leaves: usize,
+        spines: usize,
+        hosts_per_leaf: usize,
+        edge: LinkSpec,
+        trunk: LinkSpec,
+    ) -> Result<Self, Error> {
+        ensure!(leaves > 0 && spines > 0, "a leaf-spine needs at least one leaf and one spine");
+        let mut fabric = Self::new();
+        (0..leaves).try_for_each(|_| fabric.add_rack(hosts_per_leaf, edge).map(drop))?;
+        for _ in 0..spines {
+            let spine = fabric.add_switch()?;
+            (0..leaves).try_for_each(|leaf| fabric.connect(leaf, spine, trunk))?;
+        }
+        Ok(fabric)
+    }
+
     fn add_rack(&mut self, hosts: usize, link: LinkSpec) -> Result<usize, Error> {
         ensure!(hosts > 0, "a switch of this topology needs at least one host");
         let switch = self.add_switch()?;
@@ -221,14 +254,35 @@ impl Topology {
     /// # Ok::<(), Box<dyn std::error::Error>>(())
     /// ```
     pub fn add_host(&mut self, switch: usize, link: LinkSpec) -> Result<usize, Error> {
-        let host = self.hosts;
+        let host = self.hosts();
         ensure!(host < Self::MAX_HOSTS, "a fabric has at most {} hosts", Self::MAX_HOSTS);
         self.add_link(Node::Host(host), switch, link)?;
-        self.hosts += 1;
+        self.hosts.push(1);
         Ok(host)
     }
 
-    /// Links two switches.
+    /// Gives a host one more link. Its NIC spreads packets over its links as a switch does, and forwards nothing.
+    ///
+    /// ```
+    /// use std::time::Duration;
+    /// use ferroce_sim::{LinkSpec, Topology};
+    ///
+    /// let link = LinkSpec::new(100_000_000_000, Duration::from_micros(1));
+    /// let mut planes = Topology::star(2, link)?;
+    /// let second = planes.add_switch()?;
+    /// (0..2).try_for_each(|host| planes.attach(host, second, link))?;
+    /// assert_eq!((planes.hosts(), planes.links().len()), (2, 4));
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
+    pub fn attach(&mut self, host: usize, switch: usize, link: LinkSpec) -> Result<(), Error> {
+        ensure!(host < self.hosts(), "there is no host {host}: the fabric has {}, from 0", self.hosts());
+        ensure!(self.hosts[host] < Self::MAX_HOST_LINKS, "a host has at most {} links", Self::MAX_HOST_LINKS);
+        self.add_link(Node::Host(host), switch, link)?;
+        self.hosts[host] += 1;
+        Ok(())
+    }
+
+    /// Links two switches, also if they are linked already.
     ///
     /// ```
     /// use std::time::Duration;
@@ -285,7 +339,7 @@ impl Topology {
 
     /// How many hosts it has.
     pub fn hosts(&self) -> usize {
-        self.hosts
+        self.hosts.len()
     }
 
     /// How many switches it has.
