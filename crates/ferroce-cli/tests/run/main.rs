@@ -3,9 +3,9 @@
 mod cache;
 mod cluster;
 mod device;
-mod interface;
 mod launch;
 mod output;
+mod released;
 mod verdict;
 
 use std::fs;

@@ -1,19 +1,19 @@
-//! What programs and scripts rely on, compared with the lists beside this file.
+//! The flags, C symbols and JSON fields that the manual of 0.1.0 shows are still there. The files beside this list them.
 //!
-//! A line may be added, with `UPDATE_EXPECT=1 cargo test`. One that a release had may not change or go.
+//! Remove a line only together with an upgrade step in docs/changelog.md. At a release, add what its manual adds.
 
 use std::collections::BTreeSet;
 use std::fs;
 
-use expect_test::expect_file;
 use object::read::elf::{ElfFile64, Sym};
 use object::{Endianness, Object, ObjectSymbol};
 use serde_json::Value;
 
 use crate::Sandbox;
 
-fn listing(lines: BTreeSet<String>) -> String {
-    lines.into_iter().map(|line| line + "\n").collect()
+fn assert_kept(released: &str, present: &BTreeSet<String>) {
+    let gone: Vec<_> = released.lines().filter(|line| !present.contains(*line)).collect();
+    assert!(gone.is_empty(), "a released manual shows these: {gone:#?}");
 }
 
 /// The entries of a help text that are not continuation lines, as the entry's name and all of its text.
@@ -38,19 +38,18 @@ fn commands_flags_and_variables() {
             continue;
         }
         let help = sandbox.prints(&format!("unset FERROCE_PORT; $F {command} -h"));
-        for (argument, text) in entries(help.lines()).into_iter().filter(|(name, _)| name.starts_with(['-', '<', '[']))
-        {
-            lines.insert(format!("{command} {argument}"));
-            for (kind, values) in text.split('[').filter_map(|tag| tag.split_once(']')?.0.split_once(": ")) {
-                // A default of several words is prose, which may be reworded.
-                if kind == "possible values" || ["env", "default"].contains(&kind) && !values.contains(' ') {
-                    let values = values.trim_end_matches('=').split(", ");
-                    lines.extend(values.map(|value| format!("{command} {argument} {kind}: {value}")));
-                }
+        for (argument, text) in entries(help.lines()) {
+            let Some(flag) = argument.split([' ', '[', '=']).find(|word| word.starts_with("--")) else {
+                continue;
+            };
+            lines.insert(format!("{command} {flag}"));
+            // Variables and possible values stand in tags such as `[env: FERROCE_PORT]`.
+            for (_, values) in text.split('[').filter_map(|tag| tag.split_once(']')?.0.split_once(": ")) {
+                lines.extend(values.trim_end_matches('=').split(", ").map(|value| format!("{command} {flag} {value}")));
             }
         }
     }
-    expect_file!["commands.txt"].assert_eq(&listing(lines));
+    assert_kept(include_str!("commands.txt"), &lines);
 }
 
 #[test]
@@ -67,13 +66,10 @@ fn c_symbols() {
         for symbol in file.dynamic_symbols().filter(|symbol| !symbol.elf_symbol().is_undefined(endian)) {
             let version = versions.version(versions.version_index(endian, symbol.index()).index()).unwrap();
             let version = version.map_or("".into(), |version| String::from_utf8_lossy(version.name()));
-            // Names of rdma-core's private interface come once for each of its releases.
-            let is_kept = |c: &char| !(version.contains("PRIVATE_") && c.is_numeric());
-            let entry: String = format!("{} {version}", symbol.name().unwrap()).chars().filter(is_kept).collect();
-            lines.insert(format!("{library} {}", entry.trim_end()));
+            lines.insert(format!("{library} {} {version}", symbol.name().unwrap()).trim_end().into());
         }
     }
-    expect_file!["symbols.txt"].assert_eq(&listing(lines));
+    assert_kept(include_str!("symbols.txt"), &lines);
 }
 
 fn add_fields(path: &str, value: &Value, lines: &mut BTreeSet<String>) {
@@ -113,5 +109,5 @@ fn json_fields() {
         let json = serde_json::from_str(&outcome.stdout).unwrap_or_else(|_| panic!("{script}: {outcome:?}"));
         add_fields(output, &json, &mut lines);
     }
-    expect_file!["json.txt"].assert_eq(&listing(lines));
+    assert_kept(include_str!("json.txt"), &lines);
 }
