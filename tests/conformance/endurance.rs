@@ -3,11 +3,11 @@
 use std::fs;
 
 use anyhow::Result;
+use ferroce_conformance::cases;
+use ferroce_conformance::connections::{accept, next, options};
+use ferroce_conformance::rig::together;
+use ferroce_conformance::side::{Side, eventually};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
-
-use crate::connections::{accept, next, options};
-use crate::rig::together;
-use crate::side::{Side, eventually};
 
 cases! {
     a_thousand_connections_ten_times_leave_nothing_behind,

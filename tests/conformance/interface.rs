@@ -5,9 +5,10 @@ use std::process::Command;
 
 use anyhow::{Result, ensure};
 use ferroce::{Errno, EventKind, Mtu, PortState, Subject};
+use ferroce_conformance::cases;
+use ferroce_conformance::side::{Side, eventually, exchange, rc_pair_with, refused};
 
-use crate::rig::variable;
-use crate::side::{Side, eventually, exchange, rc_pair_with, refused};
+use crate::targets::variable;
 
 cases! {
     an_address_comes_and_goes_with_events,

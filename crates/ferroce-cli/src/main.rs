@@ -1,6 +1,7 @@
 //! The `ferroce` command.
 
 mod cluster;
+mod conformance;
 mod devices;
 mod doctor;
 mod env;
@@ -29,6 +30,7 @@ enum Command {
     Perf(perf::Args),
     Devices(devices::Args),
     Doctor(doctor::Args),
+    Conformance(conformance::Args),
     Sim(sim::Args),
     Completions(help::Completions),
     Manual(help::Manual),
@@ -46,6 +48,7 @@ fn main() -> ExitCode {
         Command::Perf(args) => perf::main(args),
         Command::Devices(args) => devices::main(args),
         Command::Doctor(args) => doctor::main(args),
+        Command::Conformance(args) => conformance::main(args),
         Command::Sim(args) => sim::main(args),
         Command::Completions(args) => help::completions(args, Command::command()),
         Command::Manual(args) => help::manual(args, Command::command()),

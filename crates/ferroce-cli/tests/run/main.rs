@@ -2,6 +2,7 @@
 
 mod cache;
 mod cluster;
+mod conformance;
 mod device;
 mod launch;
 mod output;

@@ -1,5 +1,7 @@
 //! One end of every case: an open device with a domain and a CQ, and the checks that cases share.
 
+#![expect(missing_docs, reason = "only the cases use these, and the names say enough")]
+
 use std::fmt::Debug;
 use std::net::IpAddr;
 use std::time::Duration;
@@ -13,15 +15,15 @@ use ferroce::{
 use crate::{gaps, rig};
 
 /// How long anything that must happen may take, on an emulated or busy machine.
-pub(crate) const PATIENCE: Duration = Duration::from_secs(30);
+pub const PATIENCE: Duration = Duration::from_secs(30);
 /// How long something that must not happen is waited for.
-pub(crate) const MOMENT: Duration = Duration::from_millis(30);
-pub(crate) const REMOTE: Access = Access::REMOTE_WRITE.union(Access::REMOTE_READ).union(Access::REMOTE_ATOMIC);
+pub const MOMENT: Duration = Duration::from_millis(30);
+pub const REMOTE: Access = Access::REMOTE_WRITE.union(Access::REMOTE_READ).union(Access::REMOTE_ATOMIC);
 
 /// One of a side's addresses, such as [`Side::ipv4`].
-pub(crate) type Address = fn(&Side) -> Result<IpAddr>;
+pub type Address = fn(&Side) -> Result<IpAddr>;
 
-pub(crate) struct Side {
+pub struct Side {
     pub device: Device,
     pub pd: Pd,
     pub cq: Cq,
@@ -30,52 +32,44 @@ pub(crate) struct Side {
 
 impl Side {
     pub(crate) fn open(host: usize) -> Result<Self> {
-        let device = rig::open(host)?;
+        let device = rig::current().open(host)?;
         Ok(Self { pd: device.alloc_pd()?, cq: device.create_cq(1024)?, device, host })
     }
 
     /// Another side on the same host.
-    pub(crate) fn neighbour(&self) -> Result<Self> {
+    pub fn neighbour(&self) -> Result<Self> {
         Self::open(self.host)
     }
 
-    pub(crate) fn describe(&self) -> String {
-        let attr = self.device.attr();
-        let (name, vendor, part) = (&attr.name, attr.vendor_id, attr.vendor_part_id);
-        format!("{name} ({:?}, vendor {vendor:#x}, part {part}, firmware {:?})", self.device.kind(), attr.firmware)
-    }
-
-    pub(crate) fn is_infiniband(&self) -> bool {
+    pub fn is_infiniband(&self) -> bool {
         self.device.query_port(self.device.port()).is_ok_and(|port| port.link_layer == LinkLayer::InfiniBand)
     }
 
     /// The port's first address that is `wanted`. A loopback address comes before the others.
-    pub(crate) fn address(&self, wanted: impl Fn(&IpAddr) -> bool) -> Result<IpAddr> {
+    pub fn address(&self, wanted: impl Fn(&IpAddr) -> bool) -> Result<IpAddr> {
         if self.is_infiniband() {
-            // No verb tells the address of a port's IPoIB interface.
-            let given = crate::rig::variable("FERROCE_TEST_ADDRESS").map(|text| text.parse()).transpose()?;
             let own = (self.device.kind() == DeviceKind::Soft).then_some(IpAddr::from([127, 0, 0, 1]));
-            return Ok(given.or(own).filter(wanted).ok_or(&gaps::IPOIB)?);
+            return Ok(rig::current().ipoib_address().or(own).filter(wanted).ok_or(&gaps::IPOIB)?);
         }
         let gids = self.device.gids(self.device.port())?;
         let addresses = gids.iter().filter(|entry| entry.gid_type == GidType::RoceV2).map(|entry| entry.gid.to_ip());
         Ok(addresses.filter(wanted).min_by_key(|address| !address.is_loopback()).ok_or(&gaps::ADDRESS)?)
     }
 
-    pub(crate) fn ipv4(&self) -> Result<IpAddr> {
+    pub fn ipv4(&self) -> Result<IpAddr> {
         self.address(IpAddr::is_ipv4)
     }
 
-    pub(crate) fn ipv6(&self) -> Result<IpAddr> {
+    pub fn ipv6(&self) -> Result<IpAddr> {
         self.address(|address| matches!(address, IpAddr::V6(v6) if !v6.is_unicast_link_local()))
     }
 
-    pub(crate) fn link_local(&self) -> Result<IpAddr> {
+    pub fn link_local(&self) -> Result<IpAddr> {
         self.address(|address| matches!(address, IpAddr::V6(v6) if v6.is_unicast_link_local()))
     }
 
     /// The defaults, but with a second's wait for an acknowledgement, and on loopback if the port has that.
-    pub(crate) fn options(&self) -> QpOptions {
+    pub fn options(&self) -> QpOptions {
         let options = QpOptions::new().timeout(18);
         match self.address(IpAddr::is_loopback) {
             Ok(loopback) if !self.is_infiniband() => options.address(loopback),
@@ -83,36 +77,36 @@ impl Side {
         }
     }
 
-    pub(crate) fn mtu(&self) -> Result<usize> {
+    pub fn mtu(&self) -> Result<usize> {
         Ok(self.device.query_port(self.device.port())?.active_mtu.bytes() as usize)
     }
 
     /// A buffer that holds [`pattern`].
-    pub(crate) fn data(&self, len: usize) -> Result<Buf> {
+    pub fn data(&self, len: usize) -> Result<Buf> {
         Ok(self.pd.alloc_from(&pattern(len))?)
     }
 
     /// Memory that holds [`pattern`], which peers may use in every way.
-    pub(crate) fn source(&self, len: usize) -> Result<Exposed> {
+    pub fn source(&self, len: usize) -> Result<Exposed> {
         let exposed = self.pd.expose(len, REMOTE)?;
         exposed.write(0, &pattern(len))?;
         Ok(exposed)
     }
 
     /// A buffer whose key this side's QPs may not use.
-    pub(crate) fn foreign(&self, len: usize) -> Result<Buf> {
+    pub fn foreign(&self, len: usize) -> Result<Buf> {
         Ok(self.device.alloc_pd()?.alloc(len)?)
     }
 
     #[track_caller]
-    pub(crate) fn next(&mut self) -> Result<Completion> {
+    pub fn next(&mut self) -> Result<Completion> {
         let caller = std::panic::Location::caller();
         self.cq.wait(PATIENCE).with_context(|| format!("waiting at {caller}"))
     }
 
     /// The next completion, which must be the success of the request `id`.
     #[track_caller]
-    pub(crate) fn succeeds(&mut self, id: u64, opcode: WcOpcode) -> Result<Completion> {
+    pub fn succeeds(&mut self, id: u64, opcode: WcOpcode) -> Result<Completion> {
         let completion = self.next()?;
         assert_eq!((completion.id(), completion.status()), (id, WcStatus::Success), "{:?}", completion.result());
         assert_eq!(completion.opcode(), opcode);
@@ -121,7 +115,7 @@ impl Side {
 
     /// The next completion must be the failure of the request `id`, with one of `statuses`.
     #[track_caller]
-    pub(crate) fn fails_as(&mut self, id: u64, statuses: &[WcStatus]) -> Result<Completion> {
+    pub fn fails_as(&mut self, id: u64, statuses: &[WcStatus]) -> Result<Completion> {
         let completion = self.next()?;
         let found = (completion.id(), completion.status());
         assert!(found.0 == id && statuses.contains(&found.1), "{found:?} is not request {id} with {statuses:?}");
@@ -130,25 +124,25 @@ impl Side {
     }
 
     #[track_caller]
-    pub(crate) fn fails(&mut self, id: u64, status: WcStatus) -> Result<Completion> {
+    pub fn fails(&mut self, id: u64, status: WcStatus) -> Result<Completion> {
         self.fails_as(id, &[status])
     }
 
     /// As [`fails`](Self::fails), for a fault in the request's own buffer.
     #[track_caller]
-    pub(crate) fn fails_locally(&mut self, id: u64, status: WcStatus) -> Result<Completion> {
+    pub fn fails_locally(&mut self, id: u64, status: WcStatus) -> Result<Completion> {
         self.fails_as(id, &gaps::LOCAL_STATUS.allows(self, status, WcStatus::LocalQpOperation))
     }
 
     /// Nothing completes for a [`MOMENT`].
     #[track_caller]
-    pub(crate) fn stays_quiet(&mut self) {
+    pub fn stays_quiet(&mut self) {
         let outcome = self.cq.wait(MOMENT);
         assert!(outcome.as_ref().is_err_and(|error| error.errno() == Errno::ETIMEDOUT), "{outcome:?}");
     }
 
     /// Whether an event comes within `timeout`. Others, which devices add as they like, are passed over.
-    pub(crate) fn sees_event(&self, kind: EventKind, subject: Subject, timeout: Duration) -> Result<bool> {
+    pub fn sees_event(&self, kind: EventKind, subject: Subject, timeout: Duration) -> Result<bool> {
         while let Some(event) = self.device.wait_event(timeout)? {
             if (event.kind, event.subject) == (kind, subject) {
                 return Ok(true);
@@ -158,33 +152,33 @@ impl Side {
     }
 
     #[track_caller]
-    pub(crate) fn gets_event(&self, kind: EventKind, subject: Subject) -> Result<()> {
+    pub fn gets_event(&self, kind: EventKind, subject: Subject) -> Result<()> {
         assert!(self.sees_event(kind, subject, PATIENCE)?, "no {kind} event came");
         Ok(())
     }
 }
 
 /// Bytes in which a misplaced packet shows: the period is prime, and none is zero.
-pub(crate) fn pattern(len: usize) -> Vec<u8> {
+pub fn pattern(len: usize) -> Vec<u8> {
     (1..=251).collect::<Vec<u8>>().repeat(len.div_ceil(251))[..len].to_vec()
 }
 
-pub(crate) fn rc_pair(a: &Side, b: &Side) -> Result<(RcQp, RcQp)> {
+pub fn rc_pair(a: &Side, b: &Side) -> Result<(RcQp, RcQp)> {
     rc_pair_with(a, b, |options| options)
 }
 
 /// Two connected QPs, whose options both went through `change`.
-pub(crate) fn rc_pair_with(a: &Side, b: &Side, change: impl Fn(QpOptions) -> QpOptions) -> Result<(RcQp, RcQp)> {
+pub fn rc_pair_with(a: &Side, b: &Side, change: impl Fn(QpOptions) -> QpOptions) -> Result<(RcQp, RcQp)> {
     connect(a.pd.rc_qp(&a.cq, &change(a.options()))?, b.pd.rc_qp(&b.cq, &change(b.options()))?)
 }
 
-pub(crate) fn uc_pair(a: &Side, b: &Side) -> Result<(UcQp, UcQp)> {
+pub fn uc_pair(a: &Side, b: &Side) -> Result<(UcQp, UcQp)> {
     connect(a.pd.uc_qp(&a.cq, &a.options())?, b.pd.uc_qp(&b.cq, &b.options())?)
 }
 
 type Pair<T> = (ferroce::Qp<T>, ferroce::Qp<T>);
 
-pub(crate) fn connect<T: ferroce::Connected>(mut qp: ferroce::Qp<T>, mut peer: ferroce::Qp<T>) -> Result<Pair<T>> {
+pub fn connect<T: ferroce::Connected>(mut qp: ferroce::Qp<T>, mut peer: ferroce::Qp<T>) -> Result<Pair<T>> {
     qp.connect(&peer.endpoint())?;
     peer.connect(&qp.endpoint())?;
     Ok((qp, peer))
@@ -192,7 +186,7 @@ pub(crate) fn connect<T: ferroce::Connected>(mut qp: ferroce::Qp<T>, mut peer: f
 
 /// Sends `len` bytes from `qp` on `a` to `peer` on `b`, and checks both completions and the bytes.
 #[track_caller]
-pub(crate) fn exchange<T: ferroce::Connected>(
+pub fn exchange<T: ferroce::Connected>(
     (a, qp): (&mut Side, &mut ferroce::Qp<T>),
     (b, peer): (&mut Side, &mut ferroce::Qp<T>),
     len: usize,
@@ -208,7 +202,7 @@ pub(crate) fn exchange<T: ferroce::Connected>(
 
 /// Waits for what no completion announces.
 #[track_caller]
-pub(crate) fn eventually(mut holds: impl FnMut() -> Result<bool>) -> Result<()> {
+pub fn eventually(mut holds: impl FnMut() -> Result<bool>) -> Result<()> {
     let start = rig::now();
     while !holds()? {
         assert!(rig::now() - start < PATIENCE, "the condition never came to hold");
@@ -219,7 +213,7 @@ pub(crate) fn eventually(mut holds: impl FnMut() -> Result<bool>) -> Result<()> 
 
 /// A call must fail with `errno`, and its reason must mention `cause`.
 #[track_caller]
-pub(crate) fn refused<T: Debug>(outcome: Result<T, impl Into<ferroce::Error>>, errno: Errno, cause: &str) {
+pub fn refused<T: Debug>(outcome: Result<T, impl Into<ferroce::Error>>, errno: Errno, cause: &str) {
     let error = outcome.map_err(Into::into).expect_err("the call should have failed");
     assert!(error.errno() == errno && error.reason().contains(cause), "expected {errno} and {cause:?}: {error}");
 }

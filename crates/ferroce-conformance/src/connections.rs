@@ -21,18 +21,20 @@ cases! {
     a_datagram_service_is_found_and_used,
 }
 
-pub(crate) fn options(side: &Side) -> ConnectionOptions {
+/// Connections in the side's domain.
+pub fn options(side: &Side) -> ConnectionOptions {
     ConnectionOptions::new().pd(&side.pd).timeout(PATIENCE)
 }
 
-pub(crate) fn accept(listener: &mut Listener) -> Result<Connection> {
+/// The next client's connection.
+pub fn accept(listener: &mut Listener) -> Result<Connection> {
     let mut connection = listener.request(PATIENCE)?.accept(&[])?;
     connection.set_timeout(PATIENCE);
     Ok(connection)
 }
 
 /// The bytes of the next message, or `None` at the end.
-pub(crate) fn next(connection: &mut Connection) -> Result<Option<Vec<u8>>> {
+pub fn next(connection: &mut Connection) -> Result<Option<Vec<u8>>> {
     connection.set_timeout(PATIENCE);
     Ok(connection.recv()?.map(|message| message.data().to_vec()))
 }

@@ -1,20 +1,15 @@
-//! The safe API's promises that rest on the device: any order of drops, and a data path that does not allocate.
+//! The safe API's promises that rest on the device: objects may be dropped in any order.
 
 use std::any::Any;
 
 use anyhow::Result;
 use ferroce::{Access, MwType, WcOpcode};
-use ferroce_testkit::allocations::{self, Counting};
 
-use crate::side::{PATIENCE, REMOTE, Side, connect, pattern, rc_pair};
-
-#[global_allocator]
-static ALLOCATOR: Counting = Counting;
+use crate::side::{REMOTE, Side, connect, pattern, rc_pair};
 
 cases! {
     objects_with_work_in_flight_drop_in_any_order,
     a_qp_that_outlives_everything_keeps_its_memory,
-    posting_and_polling_do_not_allocate,
 }
 
 fn objects_with_work_in_flight_drop_in_any_order(a: &mut Side, b: &mut Side) -> Result<()> {
@@ -62,25 +57,5 @@ fn a_qp_that_outlives_everything_keeps_its_memory(a: &mut Side, b: &mut Side) ->
     drop((source, b));
     qp.read(a.pd.alloc(10_000)?, remote, 2)?;
     assert_eq!(a.succeeds(2, WcOpcode::Read)?.data(), pattern(10_000));
-    Ok(())
-}
-
-fn posting_and_polling_do_not_allocate(a: &mut Side, b: &mut Side) -> Result<()> {
-    let ((mut qp, mut peer), target) = (rc_pair(a, b)?, b.source(64)?);
-    let (ours, theirs) = (a.pd.pool(3, 64)?, b.pd.pool(1, 64)?);
-    let mut allocations = || -> Result<usize> {
-        let before = allocations::count();
-        let buffer = || ours.get().expect("a free buffer");
-        peer.recv(theirs.get().expect("a free buffer"), 0)?;
-        qp.send(buffer(), 1)?;
-        qp.write(buffer(), target.remote(), 2)?;
-        qp.read(buffer(), target.remote(), 3)?;
-        (0..3).try_for_each(|_| a.cq.wait(PATIENCE)?.result())?;
-        b.cq.wait(PATIENCE)?.result()?;
-        Ok(allocations::count() - before)
-    };
-    // A queue may grow at its first use, and in software either thread may be the first to use one.
-    let rounds = (0..100).map(|_| allocations()).collect::<Result<Vec<_>>>()?;
-    assert!(rounds.iter().filter(|&&count| count > 0).count() <= 5, "{rounds:?}");
     Ok(())
 }

@@ -54,7 +54,7 @@ pub(crate) static ADDRESS: Gap =
 
 /// The same on InfiniBand.
 pub(crate) static IPOIB: Gap =
-    Gap { vendors: &[], what: "no IPoIB address of the kind that this case needs", evidence: "FERROCE_TEST_ADDRESS" };
+    Gap { vendors: &[], what: "no IPoIB address of the kind that this case needs", evidence: "give it with --address" };
 
 static OTHER_LINK_LAYER: Gap =
     Gap { vendors: &[], what: "the case is of the other link layer", evidence: "the port's" };
