@@ -30,7 +30,7 @@ impl<H: Host> Connections<H> {
 
     /// Runs a call that only the engine has a part in, once `id` is known to be live.
     fn pass_on(&self, id: CmId, call: impl FnOnce(&mut Manager, Time) -> Result<()>) -> Result<()> {
-        self.with(|cm, _, now| cm.id(id).map(drop).and_then(|()| call(&mut cm.manager, now)))
+        self.with(|cm, _, now| cm.id(id)?.check_present().and_then(|()| call(&mut cm.manager, now)))
     }
 }
 

@@ -78,9 +78,24 @@ impl<H: Host> Device<H> {
         Ok(Self { host, attr, events, dmabufs: dmabuf::Mappings::default() })
     }
 
-    /// Runs a verb that makes something and sends nothing, unless the host refuses it.
+    fn check_present(&self) -> Result<()> {
+        if self.is_lost() { Err(Error::device_lost()) } else { Ok(()) }
+    }
+
+    /// Runs a verb that sends nothing, unless the device is lost. A reset takes the same lock.
+    fn if_present<T>(&self, verb: impl FnOnce(&mut H::Nic<'_>) -> Result<T>) -> Result<T> {
+        self.host.locked(|nic| self.check_present().and_then(|()| verb(nic)))?
+    }
+
+    /// Runs such a verb that makes something, unless the host refuses it or is reset by it.
     fn make<T>(&self, resource: Resource, verb: impl FnOnce(&mut H::Nic<'_>) -> Result<T>) -> Result<T> {
-        self.host.locked(|nic| nic.admit(resource).and_then(|()| verb(nic)))?
+        self.if_present(|nic| nic.admit(resource).and_then(|()| self.check_present()).and_then(|()| verb(nic)))
+    }
+
+    /// The QPs of a lost device are in RESET, which is not what the program should hear.
+    #[cold]
+    fn blame_reset(&self, refused: PostError) -> PostError {
+        PostError { error: self.check_present().err().unwrap_or(refused.error), ..refused }
     }
 
     /// The next event of a queue, after one wait if there is none.
@@ -90,10 +105,15 @@ impl<H: Host> Device<H> {
         timeout: Option<Duration>,
     ) -> Result<Option<T>> {
         self.host.check_process()?;
-        Ok(match queue.pop() {
-            None if self.host.wait(queue, timeout)? => queue.pop(),
-            event => event,
-        })
+        let take = || {
+            // Read first, so that an event which came before the reset is not missed.
+            let is_closed = queue.is_closed();
+            queue.pop().map_or(if is_closed { Err(Error::device_lost()) } else { Ok(None) }, |event| Ok(Some(event)))
+        };
+        match take()? {
+            None if self.host.wait(queue, timeout)? => take(),
+            event => Ok(event),
+        }
     }
 
     /// Makes an object that has events. `create` gets the `context` to give the engine.
@@ -129,12 +149,13 @@ unsafe impl<H: Host> Provider for Device<H> {
 
     fn query_port(&self, port: u8) -> Result<PortAttr> {
         check_port(port)?;
+        self.check_present()?;
         self.host.port_attr()
     }
 
     fn query_gids(&self, port: u8) -> Result<Vec<GidEntry>> {
         check_port(port)?;
-        self.host.locked(|nic| nic.port().table())
+        self.if_present(|nic| Ok(nic.port().table()))
     }
 
     fn alloc_pd(&self) -> Result<PdHandle> {
@@ -159,7 +180,7 @@ unsafe impl<H: Host> Provider for Device<H> {
     }
 
     unsafe fn rereg_mr(&self, mr: MrHandle, change: &MrChange) -> Result<Mr> {
-        self.host.locked(|nic| nic.rereg_mr(mr, change))?
+        self.if_present(|nic| nic.rereg_mr(mr, change))
     }
 
     unsafe fn dereg_mr(&self, mr: MrHandle) -> Result<()> {
@@ -181,7 +202,9 @@ unsafe impl<H: Host> Provider for Device<H> {
     }
 
     fn create_channel(&self) -> Result<ChannelHandle> {
-        Ok(ChannelHandle(into_handle(self.host.event_queue::<u64>()?)))
+        let channel = self.host.event_queue::<u64>()?;
+        self.host.locked(|nic| self.check_present().map(|()| nic.mailboxes().add_channel(&channel)))??;
+        Ok(ChannelHandle(into_handle(channel)))
     }
 
     unsafe fn destroy_channel(&self, handle: ChannelHandle) -> Result<()> {
@@ -221,7 +244,7 @@ unsafe impl<H: Host> Provider for Device<H> {
     unsafe fn resize_cq(&self, handle: CqHandle, capacity: u32) -> Result<u32> {
         // SAFETY: the handle is live.
         let cq = unsafe { cq(handle) };
-        self.host.locked(|nic| nic.resize_cq(cq.in_engine, capacity))?
+        self.if_present(|nic| nic.resize_cq(cq.in_engine, capacity))
     }
 
     unsafe fn destroy_cq(&self, handle: CqHandle) -> Result<()> {
@@ -242,6 +265,7 @@ unsafe impl<H: Host> Provider for Device<H> {
     unsafe fn req_notify_cq(&self, handle: CqHandle, solicited_only: bool) -> Result<()> {
         // SAFETY: the handle is live.
         let cq = unsafe { cq(handle) };
+        self.check_present()?;
         self.host.expect_sleep(|nic| nic.req_notify_cq(cq.in_engine, solicited_only))?
     }
 
@@ -259,11 +283,11 @@ unsafe impl<H: Host> Provider for Device<H> {
         if matches!(attr.state, Some(QpState::Reset | QpState::Error)) {
             self.host.await_requests_in_flight(qp)?;
         }
-        self.host.with(|nic, now| nic.modify_qp(now, qp, attr))?
+        self.host.with(|nic, now| self.check_present().and_then(|()| nic.modify_qp(now, qp, attr)))?
     }
 
     unsafe fn query_qp(&self, qp: QpHandle) -> Result<QpAttr> {
-        self.host.locked(|nic| nic.engine().query_qp(qp))?
+        self.if_present(|nic| nic.engine().query_qp(qp))
     }
 
     unsafe fn destroy_qp(&self, qp: QpHandle) -> Result<()> {
@@ -274,13 +298,13 @@ unsafe impl<H: Host> Provider for Device<H> {
     #[inline]
     unsafe fn post_send(&self, qp: QpHandle, requests: &[SendWr<'_>]) -> Result<(), PostError> {
         // SAFETY: the caller's promise.
-        unsafe { self.host.post_send(qp, requests) }
+        unsafe { self.host.post_send(qp, requests) }.map_err(|refused| self.blame_reset(refused))
     }
 
     #[inline]
     unsafe fn post_recv(&self, qp: QpHandle, requests: &[RecvWr<'_>]) -> Result<(), PostError> {
         // SAFETY: the caller's promise.
-        unsafe { self.host.post_recv(qp, requests) }
+        unsafe { self.host.post_recv(qp, requests) }.map_err(|refused| self.blame_reset(refused))
     }
 
     unsafe fn create_srq(&self, pd: PdHandle, init: &SrqInit) -> Result<(SrqHandle, SrqAttr)> {
@@ -295,11 +319,11 @@ unsafe impl<H: Host> Provider for Device<H> {
     }
 
     unsafe fn modify_srq(&self, srq: SrqHandle, max_wr: Option<u32>, limit: Option<u32>) -> Result<()> {
-        self.host.locked(|nic| nic.modify_srq(srq, max_wr, limit))?
+        self.if_present(|nic| nic.modify_srq(srq, max_wr, limit))
     }
 
     unsafe fn query_srq(&self, srq: SrqHandle) -> Result<SrqAttr> {
-        self.host.locked(|nic| nic.engine().query_srq(srq))?
+        self.if_present(|nic| nic.engine().query_srq(srq))
     }
 
     unsafe fn destroy_srq(&self, srq: SrqHandle) -> Result<()> {
@@ -307,6 +331,7 @@ unsafe impl<H: Host> Provider for Device<H> {
     }
 
     unsafe fn post_srq_recv(&self, srq: SrqHandle, requests: &[RecvWr<'_>]) -> Result<(), PostError> {
+        self.check_present().map_err(|error| PostError { posted: 0, error })?;
         // SAFETY: the caller's promise.
         unsafe { self.host.post_srq_recv(srq, requests) }
     }
@@ -345,6 +370,10 @@ unsafe impl<H: Host> Provider for Device<H> {
 
     fn get_async_event(&self, timeout: Option<Duration>) -> Result<Option<AsyncEvent>> {
         self.next_event(&self.events, timeout)
+    }
+
+    fn is_lost(&self) -> bool {
+        self.events.is_closed()
     }
 
     fn connection_manager(&self) -> Result<Arc<dyn ConnectionManager>> {

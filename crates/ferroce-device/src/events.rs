@@ -2,6 +2,7 @@
 
 use std::os::fd::{AsFd, AsRawFd, RawFd};
 use std::os::unix::net::UnixStream;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use ferroce_provider::{Errno, Error, Result};
@@ -17,7 +18,7 @@ use crate::unread::Unread;
 /// The most unread events in one queue: more than all the objects of a device raise at once.
 pub(crate) const MAX_EVENTS: usize = 1 << 20;
 
-/// A queue with a descriptor that is readable exactly while the queue is not empty.
+/// A queue with a descriptor that is readable exactly while the queue is not empty, or is closed.
 ///
 /// The descriptor is a stream socket whose flags are the program's to set. So a C call can block
 /// in `recv(MSG_PEEK)`, and treat `O_NONBLOCK` and signals as libibverbs' `read` does.
@@ -25,6 +26,8 @@ pub struct EventQueue<T> {
     events: Mutex<Unread<T>>,
     /// The end that is read, and the bell. A device in virtual time has neither.
     sockets: Option<(UnixStream, UnixStream)>,
+    /// Whether its device was reset. It changes under the lock of `events`.
+    is_closed: AtomicBool,
 }
 
 impl<T> EventQueue<T> {
@@ -32,7 +35,7 @@ impl<T> EventQueue<T> {
     pub fn with_descriptor(wanted: bool) -> Result<Self> {
         let sockets = wanted.then(|| above_standard(UnixStream::pair)).transpose();
         let sockets = sockets.map_err(|error| Error::os("cannot make an event descriptor", &error))?;
-        Ok(Self { events: Mutex::new(Unread::with_capacity(16)), sockets })
+        Ok(Self { events: Mutex::new(Unread::with_capacity(16)), sockets, is_closed: false.into() })
     }
 
     /// Its descriptor, if it has one.
@@ -81,11 +84,26 @@ impl<T> EventQueue<T> {
         let count = events.len() + 1;
         events.make_room_for(count).map_err(|_| Errno::ENOMEM.because("there is no memory for more unread events"))?;
         events.push(owner, event);
-        // Each event is an edge for `EPOLLET`. A socket too full for this byte is readable anyway.
+        self.ring();
+        Ok(())
+    }
+
+    /// Each ring is an edge for `EPOLLET`. A socket too full for this byte is readable anyway.
+    fn ring(&self) {
         if let Some((_, bell)) = &self.sockets {
             _ = send(bell.as_raw_fd(), &[0], MsgFlags::MSG_DONTWAIT | MsgFlags::MSG_NOSIGNAL);
         }
-        Ok(())
+    }
+
+    /// Ends every wait, now and later.
+    pub(crate) fn close(&self) {
+        let _events = lock(&self.events);
+        self.is_closed.store(true, Ordering::Release);
+        self.ring();
+    }
+
+    pub(crate) fn is_closed(&self) -> bool {
+        self.is_closed.load(Ordering::Acquire)
     }
 
     /// Gives `take` those unread events of `owner` that are `wanted`.
@@ -98,7 +116,7 @@ impl<T> EventQueue<T> {
         let mut events = lock(&self.events);
         let was_empty = events.len() == 0;
         let taken = take(&mut events);
-        if let Some(fd) = self.descriptor().filter(|_| events.len() == 0 && !was_empty) {
+        if let Some(fd) = self.descriptor().filter(|_| events.len() == 0 && !was_empty && !self.is_closed()) {
             let bytes = &mut [0; 256];
             while recv(fd, bytes, MsgFlags::MSG_DONTWAIT) == Ok(bytes.len()) {}
         }

@@ -35,6 +35,7 @@ pub(crate) struct Mailbox {
 pub struct Mailboxes {
     objects: Slab<Mailbox>,
     devices: Vec<Weak<AsyncQueue>>,
+    channels: Vec<Weak<Channel>>,
     port_errors: Cell<u64>,
     waiter: Option<Waiter>,
 }
@@ -74,6 +75,24 @@ impl Mailboxes {
     pub(crate) fn add_device(&mut self, device: &Arc<AsyncQueue>) {
         self.devices.retain(|device| device.strong_count() > 0);
         self.devices.push(Arc::downgrade(device));
+    }
+
+    /// Has a channel hear of a reset.
+    pub(crate) fn add_channel(&mut self, channel: &Arc<Channel>) {
+        if self.channels.len() == self.channels.capacity() {
+            self.channels.retain(|channel| channel.strong_count() > 0);
+        }
+        self.channels.push(Arc::downgrade(channel));
+    }
+
+    /// Tells every open device that it is lost, and ends the waits on its descriptors. Later opens are not affected.
+    pub fn announce_reset(&mut self) {
+        for device in self.devices.drain(..).filter_map(|device| device.upgrade()) {
+            device.push(PORT, AsyncEvent::new(EventKind::DeviceFatal, 0));
+            device.close();
+        }
+        self.channels.drain(..).filter_map(|channel| channel.upgrade()).for_each(|channel| channel.close());
+        self.waiter.iter().for_each(|waiter| (waiter.wake)());
     }
 
     /// Has `wake` called for each event of `channel`. False if another thread has that place.

@@ -693,7 +693,7 @@ pub unsafe trait Provider: Send + Sync + 'static {
     /// Whether the device was reset or removed since it was opened. This may cost a system call.
     ///
     /// A lost device touches no memory, completes no more requests, and stays lost. Destroying an object succeeds.
-    /// Polls and waits yield what had come before, and then fail with [`Error::device_lost`], as other calls do at
+    /// Polls and waits may yield what had come before, and then fail with [`Error::device_lost`], as other calls do at
     /// once; a post may also succeed and do nothing. Descriptors are readable or in error (`POLLERR`) from then on.
     fn is_lost(&self) -> bool {
         false

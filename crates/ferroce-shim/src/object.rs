@@ -5,7 +5,7 @@ use std::ops::Deref;
 use std::ptr;
 
 use ferroce_abi::*;
-use ferroce_provider::{Errno, Result};
+use ferroce_provider::{Errno, Error, Provider, Result};
 
 use crate::call;
 use crate::context::{Context, Resource};
@@ -144,6 +144,14 @@ impl<C: Head> Object<C> {
         unsafe {
             let object = Self::checked(pointer)?;
             let kind = match object.context().objects().resource(object.id) {
+                // The kernel has destroyed it already, which libibverbs counts as a failure unless it is told not to.
+                Some(resource)
+                    if !matches!(resource, Resource::Channel(_) | Resource::Hint)
+                        && object.context().provider.is_lost()
+                        && std::env::var_os("RDMAV_ALLOW_DISASSOC_DESTROY").is_none() =>
+                {
+                    return Err(Error::device_lost());
+                }
                 Some(Resource::Cq(_)) => "CQ",
                 Some(Resource::Srq(_)) => "SRQ",
                 _ => "the QP at",

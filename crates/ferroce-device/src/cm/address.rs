@@ -3,7 +3,7 @@
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 
 use ferroce_engine::cm::{Endpoint, Path, UDP_QKEY};
-use ferroce_engine::infiniband;
+use ferroce_engine::{Time, infiniband};
 use ferroce_provider::cm::{CmEvent, CmEventKind, CmId, CmRoute, PortSpace, UdParam};
 use ferroce_provider::{Access, AhAttr, Errno, Error, Gid, QpAttr, QpState, Result};
 
@@ -113,6 +113,19 @@ impl Service {
         binding.users.retain(|&user| user != id);
         if binding.users.is_empty() {
             self.bindings.remove(&key);
+        }
+    }
+
+    /// Ends the identifiers of our own NIC, which was reset. As on Linux, a listener on a wildcard lives on.
+    pub fn remove_device(&mut self, now: Time) {
+        let is_ours = |entry: &Id| entry.local_ip().is_some_and(|ip| std::ptr::eq(self.nics.of(ip), self.nics.own()));
+        let doomed = self.ids.iter().filter(|(_, entry)| is_ours(entry) && entry.stage != Stage::Removed);
+        for id in doomed.map(|(&number, _)| CmId(number)).collect::<Vec<_>>() {
+            self.manager.destroy(now, id);
+            self.unbind(id);
+            // The identifier is live, so neither fails.
+            _ = self.deliver(CmEvent::new(CmEventKind::DeviceRemoval, id));
+            _ = self.id_mut(id).map(|entry| entry.stage = Stage::Removed);
         }
     }
 
@@ -261,6 +274,7 @@ impl Service {
 
     pub(crate) fn qp_attr(&self, id: CmId, state: QpState) -> Result<QpAttr> {
         let entry = self.id(id)?;
+        entry.check_present()?;
         entry.device_ip()?;
         let mut attr = QpAttr::to_state(state);
         match (entry.space, entry.stage, state) {

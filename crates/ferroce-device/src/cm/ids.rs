@@ -44,6 +44,8 @@ pub(crate) enum Stage {
     Requested,
     /// The engine knows the rest.
     Connected,
+    /// Its device was reset.
+    Removed,
 }
 
 impl fmt::Display for Stage {
@@ -56,6 +58,7 @@ impl fmt::Display for Stage {
             Self::RouteResolved => "has resolved a route",
             Self::Requested => "is a peer's request",
             Self::Connected => "has connected or accepted already",
+            Self::Removed => "has lost its device",
         })
     }
 }
@@ -82,10 +85,15 @@ pub(crate) struct Id {
 impl Id {
     /// Fails unless the identifier is in one of `stages`, where it can do what `verb` says.
     pub(crate) fn expect(&self, stages: &[Stage], verb: &str) -> Result<()> {
+        self.check_present()?;
         if !stages.contains(&self.stage) {
             return Err(Errno::EINVAL.because(format!("cannot {verb}: the identifier {}", self.stage)));
         }
         Ok(())
+    }
+
+    pub(crate) fn check_present(&self) -> Result<()> {
+        if self.stage == Stage::Removed { Err(Error::device_lost()) } else { Ok(()) }
     }
 
     pub(crate) fn endpoint(&self, address: SocketAddr) -> Endpoint {

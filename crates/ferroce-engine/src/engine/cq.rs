@@ -76,6 +76,11 @@ impl<M: Memory> Engine<M> {
         Ok(self.cqs.remove(cq.0).ring.context)
     }
 
+    /// Has every poll of the present CQs fail, after a reset of the device.
+    pub fn lose_cqs(&mut self) {
+        self.cqs.iter().for_each(|(_, cq)| cq.ring.lose());
+    }
+
     /// Arms a CQ for one notification.
     pub fn req_notify_cq(&mut self, cq: CqHandle, solicited_only: bool) -> Result<()> {
         self.cq(cq).map(|cq| cq.ring.arm(if solicited_only { Armed::Solicited } else { Armed::Any }))

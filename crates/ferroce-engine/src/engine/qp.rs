@@ -152,6 +152,11 @@ impl<M: Memory> Engine<M> {
         self.data.qps.with(qp.0, |pair| pair.roce.flush_ack(link));
     }
 
+    /// Every QP.
+    pub fn qp_handles(&self) -> Vec<QpHandle> {
+        self.qps.iter().map(|(index, ())| QpHandle(index)).collect()
+    }
+
     /// A QP's state and attributes.
     pub fn query_qp(&self, qp: QpHandle) -> Result<QpAttr> {
         self.qp(qp, |qp| qp.query())

@@ -1,6 +1,6 @@
 //! Completion queues.
 
-use ferroce_provider::{CqInit, Errno, EventKind, Result, WcOpcode, WcStatus, WorkCompletion};
+use ferroce_provider::{CqInit, Errno, Error, EventKind, Result, WcOpcode, WcStatus, WorkCompletion};
 use ferroce_sync::atomic::AtomicBool;
 use ferroce_sync::atomic::Ordering::Relaxed;
 use ferroce_sync::{Guard, Lock};
@@ -28,6 +28,8 @@ struct Entries {
     capacity: usize,
     armed: Armed,
     has_overrun: bool,
+    /// Whether that is only because the device was reset.
+    is_lost: bool,
     timestamps: bool,
     /// For each QP that was reset or destroyed, the ticket up to which its completions are void.
     void: FxHashMap<u32, u64>,
@@ -99,6 +101,7 @@ impl CompletionRing {
             capacity: capacity as usize,
             armed: Armed::No,
             has_overrun: false,
+            is_lost: false,
             timestamps: init.timestamps,
             void: FxHashMap::default(),
         };
@@ -182,6 +185,9 @@ impl CompletionRing {
     #[cold]
     fn check_overrun_locked(&self) -> Result<()> {
         let entries = self.entries.lock();
+        if entries.is_lost {
+            return Err(Error::device_lost());
+        }
         if entries.has_overrun && entries.len() == 0 {
             return Err(Errno::EOVERFLOW.because(format!(
                 "this CQ of {} entries overran; make it as large as the queues that it serves, or poll it sooner",
@@ -189,6 +195,14 @@ impl CompletionRing {
             )));
         }
         Ok(())
+    }
+
+    /// Makes it useless, as an overrun does, but with the error of a device that was reset.
+    pub(crate) fn lose(&self) {
+        let mut entries = self.entries.lock();
+        (entries.has_overrun, entries.is_lost) = (true, true);
+        entries.review();
+        self.is_pending.store(true, Relaxed);
     }
 
     /// Like [`poll`](Self::poll), but leaves the completions that are not ready, in their order. It visits every entry.

@@ -12,7 +12,8 @@ use super::values::time_up_to;
 use super::{Odds, Parsed, items, keyword, tidy};
 
 const FORMS: &str = "the forms are loss=1%, reorder=1%, duplicate=1%, corrupt=0.1%, delay=200us, rate=1Gbps, \
-                     drop@read-response:2, fail@reg_mr:5, port-down=200ms@1s, qp-error@send:10 and move-gid@1s";
+                     drop@read-response:2, fail@reg_mr:5, port-down=200ms@1s, qp-error@send:10, reset@1s \
+                     and move-gid@1s";
 const MAX_DELAY: Duration = Duration::from_secs(10);
 const RATES: RangeInclusive<u64> = 1_000..=1_000_000_000_000;
 

@@ -99,6 +99,8 @@ pub(crate) enum Action {
     QpError,
     /// The GID at this index.
     MoveGid(u32),
+    /// Of the whole device.
+    Reset,
 }
 
 /// Packets and calls are counted from 1. A range without an end ends at `u64::MAX`.
@@ -128,6 +130,7 @@ impl Scripted {
             "fail" => (Action::Fail(value.map_or(Ok(Errno::ENOMEM), parse_errno)?), "fail@reg_mr:5"),
             "port-down" => (Action::PortDown(value.map(parse_outage).transpose()?), "port-down=200ms@1s"),
             "qp-error" => (Action::QpError, "qp-error@send:10"),
+            "reset" => (Action::Reset, "reset@1s"),
             "move-gid" => (Action::MoveGid(value.map_or(Ok(0), parse_gid_index)?), "move-gid=3@1s"),
             _ => return Ok(None),
         };
@@ -136,7 +139,7 @@ impl Scripted {
         if value.is_some() && !matches!(action, Action::Fail(_) | Action::PortDown(_) | Action::MoveGid(_)) {
             return wrong("takes no value before an @");
         }
-        let is_event = matches!(action, Action::PortDown(_) | Action::QpError | Action::MoveGid(_));
+        let is_event = matches!(action, Action::PortDown(_) | Action::QpError | Action::MoveGid(_) | Action::Reset);
         match (action, &when) {
             (_, When::Packet(_, range) | When::Call(_, range)) if is_event && range.start() != range.end() => {
                 wrong("happens once, and takes no range")
@@ -210,6 +213,7 @@ impl fmt::Display for Scripted {
             Action::PortDown(None) => write!(f, "port-down"),
             Action::PortDown(Some(time)) => write!(f, "port-down={}", format_time(time)),
             Action::QpError => write!(f, "qp-error"),
+            Action::Reset => write!(f, "reset"),
             Action::MoveGid(0) => write!(f, "move-gid"),
             Action::MoveGid(index) => write!(f, "move-gid={index}"),
         }?;

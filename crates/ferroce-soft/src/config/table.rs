@@ -86,7 +86,7 @@ pub static OPTIONS: &[DeviceOption] = options! {
 
     "fault", "FERROCE_FAULT", "FAULTS", fault, List,
     "Inject faults: loss=1%, reorder=1%, duplicate=1%, corrupt=0.1%, delay=200us, rate=1Gbps, \
-     drop@read-response:2, fail@reg_mr:5, port-down=200ms@1s, qp-error@send:10, move-gid@1s",
+     drop@read-response:2, fail@reg_mr:5, port-down=200ms@1s, qp-error@send:10, reset@1s, move-gid@1s",
     Faults::add, Faults::to_string;
 
     "seed", "FERROCE_SEED", "N", seed, Value,

@@ -12,7 +12,7 @@ fn from_pairs(pairs: &[(&str, String)]) -> Result<Config> {
 #[test]
 fn every_option_survives_the_environment() {
     let faults = "loss=0.0001%,corrupt=7.3%,delay=1.5ms,rate=2.5Gbps,drop@ack:2-,corrupt@cm-rtu:1-3,fail=EIO@reg_mr:5,\
-                  port-down@0s,port-down=1.5s@packet:9,qp-error@post_send:3,move-gid=3@1ms,move-gid@write:1";
+                  port-down@0s,port-down=1.5s@packet:9,qp-error@post_send:3,move-gid=3@1ms,move-gid@write:1,reset@1s";
     let values = [
         "rings",
         "eth0,eth1",

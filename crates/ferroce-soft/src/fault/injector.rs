@@ -32,6 +32,7 @@ pub(crate) enum NicAction {
     /// That QP, or all.
     FailQp(Option<QpHandle>),
     MoveGid(u32),
+    Reset,
     /// The rate limit or the delay queue has room again. Connection messages and pending ACKs get it before a stream.
     UseRoom,
 }
@@ -56,6 +57,7 @@ impl Events {
             }
             Action::QpError => NicAction::FailQp(qp),
             Action::MoveGid(index) => NicAction::MoveGid(index),
+            Action::Reset => NicAction::Reset,
             _ => return,
         });
     }

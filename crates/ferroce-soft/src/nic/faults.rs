@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use arrayvec::ArrayVec;
 use ferroce_device::port::{PORT, Port};
-use ferroce_engine::{Link, Payload, Route};
+use ferroce_engine::{Link, Payload, Route, Time};
 use ferroce_provider::{EventKind, Qp, QpAttr, QpHandle, QpState, Result};
 use ferroce_wire::Headers;
 
@@ -113,6 +113,7 @@ impl Nic {
                 NicAction::MoveGid(index) => self.change_port(|port| port.move_gid(index)),
                 NicAction::FailQp(Some(qp)) => self.fail_qp(qp),
                 NicAction::FailQp(None) => self.fail_ready_qps(),
+                NicAction::Reset => self.reset(),
                 NicAction::UseRoom => {
                     self.transmit_cm(self.engine.now());
                     self.engine.flush_acks(&mut self.tx);
@@ -121,6 +122,21 @@ impl Nic {
             // This also sets the alarm for the end of an outage.
             self.tx.flush();
         }
+    }
+
+    /// As after a NIC's fatal error: QPs fall silent and flush nothing, and the program must open the device again.
+    fn reset(&mut self) {
+        let now = self.engine.now();
+        self.engine.memory().place_until(Time::NEVER);
+        for qp in self.engine.qp_handles() {
+            // Every state leads to RESET.
+            _ = self.change_qp(now, qp, &QpAttr::to_state(QpState::Reset));
+        }
+        // Whoever hears of the reset by any way must find the device lost.
+        self.mailboxes.announce_reset();
+        self.engine.lose_cqs();
+        self.cm.remove_device(now);
+        self.transmit_cm(now);
     }
 
     /// A QP in RESET cannot fail, so it does when it leaves that state.

@@ -40,6 +40,36 @@ impl Nic {
         self.tx.injector().map_or(Ok(()), Injector::make_room)
     }
 
+    /// All of `modify_qp` but its count for scripted faults.
+    pub(super) fn change_qp(&mut self, now: Time, qp: QpHandle, attr: &QpAttr) -> Result<()> {
+        if attr.state == Some(QpState::Rtr) {
+            self.make_room()?;
+        }
+        attr.path_mtu.map_or(Ok(()), |mtu| self.like.check_path_mtu(mtu))?;
+        self.flush_ack(qp);
+        self.engine.modify_qp(now, qp, attr, |av| self.rx.port().resolve(av))?;
+        self.on_qp_modified(qp, attr);
+        if matches!(attr.state, Some(QpState::Reset | QpState::Error)) {
+            self.on_qp_ended();
+            self.if_strict(|strict, _| strict.release_completions());
+        }
+        self.counter_export.on_modify_qp(qp, attr, &self.engine.query_qp(qp)?);
+
+        let Some(terms) = self.strict.get().and_then(|strict| strict.modify_qp(&self.engine, qp)) else {
+            return Ok(());
+        };
+        if attr.path_mtu.is_some() {
+            terms.check_port_mtu(self.rx.port().active_mtu());
+        }
+        match slot_of(terms.peer) {
+            _ if !self.engine.ends(qp).is_some_and(|ends| self.rx.port().is_local(ends.peer.1)) => {}
+            slot if slot == self.rx.slot() => self.if_strict(|strict, _| strict.on_peer_terms(terms)),
+            // A peer that is not there will show soon enough.
+            slot => _ = self.rx.send_control(slot, Topic::Strict, &terms.encode()),
+        }
+        Ok(())
+    }
+
     fn on_registered(&mut self, mr: &Mr, span: MrInit) {
         self.pins.set(Pinned::Region(mr.handle.0), Pins::of_region(&span));
         self.if_strict(|strict, _| strict.reg_mr(mr, span));
@@ -176,31 +206,7 @@ impl ferroce_device::Nic for Nic {
 
     fn modify_qp(&mut self, now: Time, qp: QpHandle, attr: &QpAttr) -> Result<()> {
         self.on_call(Call::ModifyQp, Some(qp))?;
-        if attr.state == Some(QpState::Rtr) {
-            self.make_room()?;
-        }
-        attr.path_mtu.map_or(Ok(()), |mtu| self.like.check_path_mtu(mtu))?;
-        self.flush_ack(qp);
-        self.engine.modify_qp(now, qp, attr, |av| self.rx.port().resolve(av))?;
-        self.on_qp_modified(qp, attr);
-        if matches!(attr.state, Some(QpState::Reset | QpState::Error)) {
-            self.on_qp_ended();
-        }
-        self.counter_export.on_modify_qp(qp, attr, &self.engine.query_qp(qp)?);
-
-        let Some(terms) = self.strict.get().and_then(|strict| strict.modify_qp(&self.engine, qp)) else {
-            return Ok(());
-        };
-        if attr.path_mtu.is_some() {
-            terms.check_port_mtu(self.rx.port().active_mtu());
-        }
-        match slot_of(terms.peer) {
-            _ if !self.engine.ends(qp).is_some_and(|ends| self.rx.port().is_local(ends.peer.1)) => {}
-            slot if slot == self.rx.slot() => self.if_strict(|strict, _| strict.on_peer_terms(terms)),
-            // A peer that is not there will show soon enough.
-            slot => _ = self.rx.send_control(slot, Topic::Strict, &terms.encode()),
-        }
-        Ok(())
+        self.change_qp(now, qp, attr)
     }
 
     fn destroy_qp(&mut self, now: Time, qp: QpHandle) -> Result<u64> {

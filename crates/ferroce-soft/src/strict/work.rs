@@ -122,6 +122,11 @@ impl Strict {
         Ok(count)
     }
 
+    /// Holds back no completion that has come, since a program that fails a QP empties its CQ next.
+    pub(crate) fn release_completions(&mut self) {
+        self.delay.release(clock());
+    }
+
     /// Takes the arming of a CQ. If its mailbox is returned, that is to be notified at once in place of it.
     pub(crate) fn req_notify_cq(&mut self, cq: CqHandle, solicited_only: bool) -> Option<u64> {
         let address = self.cqs.get(&cq)?.address;

@@ -106,7 +106,8 @@ impl DeviceBuilder {
     ///
     /// - By chance: `loss=1%`, `reorder=1%`, `duplicate=1%`, `corrupt=0.1%`.
     /// - For every packet: `delay=200us`, `rate=1Gbps`.
-    /// - Scripted: `drop@read-response:2`, `fail@reg_mr:5`, `port-down=200ms@1s`, `qp-error@send:10`, `move-gid@1s`.
+    /// - Scripted: `drop@read-response:2`, `fail@reg_mr:5`, `port-down=200ms@1s`, `qp-error@send:10`, `move-gid@1s`,
+    ///   `reset@1s`.
     pub fn fault(self, faults: &str) -> Self {
         self.option("fault", faults)
     }

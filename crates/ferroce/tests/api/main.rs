@@ -7,6 +7,7 @@ mod memory;
 mod ownership;
 mod paths;
 mod requests;
+mod reset;
 mod waiting;
 
 use std::time::Duration;
