@@ -52,6 +52,8 @@ pub struct Settings {
     pub transport: Transport,
     /// The port's rate in bits a second, as controllers are told it.
     pub line_rate: f64,
+    /// The longest round trip of the idle network, as algorithms are told it.
+    pub base_rtt: Duration,
     /// Asks for an ACK every so many packets and at the end of each message, not as seldom as the window allows.
     pub ack_every: Option<u32>,
     /// Whether timers are exact and a packet costs nothing to send. QPs then take turns packet by packet, pacing is
@@ -66,6 +68,9 @@ pub struct Settings {
 }
 
 impl Settings {
+    /// A round trip between two processes, with the wake-ups of both.
+    pub const BASE_RTT: Duration = Duration::from_micros(200);
+
     /// Settings for a real network, with a ConnectX-6's limits.
     pub fn new(slot: u8, seed: [u8; 32]) -> Self {
         Self {
@@ -82,6 +87,7 @@ impl Settings {
             ack_hold: Duration::from_micros(50),
             transport: Transport::default(),
             line_rate: 100e9,
+            base_rtt: Self::BASE_RTT,
             ack_every: None,
             hardware: false,
             peers_agree: false,

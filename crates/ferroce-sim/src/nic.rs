@@ -76,10 +76,14 @@ impl<M: Ram> Nic<M> {
         memory: M,
     ) -> Result<Self, Error> {
         ensure!(spec.ack_every > 0, "a NIC asks for an ACK after 1 packet or more, not 0");
+        if let Some(why) = spec.transport.conflict() {
+            return Err(Error(why.into()));
+        }
         network.check_host(host)?;
         let mut settings = Settings::hardware(SLOT, Rng::new(seed, Stream::Host, host).bytes());
         (settings.transport, settings.ack_every) = (spec.transport.clone(), Some(spec.ack_every));
         (settings.line_rate, settings.peers_agree) = (network.line_rate(host) as f64, alike);
+        settings.base_rtt = network.base_rtt;
         let adapter = Adapter { memory: memory.clone(), host };
         Ok(Self { engine: Engine::new(settings, memory), adapter, alarms: Vec::new(), next_alarm: u64::MAX })
     }

@@ -17,10 +17,10 @@ fn assert_near(got: f64, expected: f64) {
 
 /// Each check runs on the algorithm itself, and through the boundary that a plug-in has.
 fn both_ways(algorithm: impl CongestionControl + Copy, line_rate: f64, check: impl Fn(&mut dyn Controller)) {
-    let (connection, table) = (Connection::new(line_rate, 1024), Table::export(|| algorithm).unwrap());
+    let (connection, table) = (Connection::new(line_rate, 1024), Table::congestion_control(algorithm));
     assert_eq!(table.feedback(), algorithm.feedback());
     check(&mut *algorithm.start(&connection));
-    check(&mut *table.start(&connection));
+    check(&mut *CongestionControl::start(&table, &connection));
 }
 
 fn next_deadline(controller: &mut dyn Controller) -> f64 {
@@ -165,7 +165,8 @@ fn a_panic_in_a_plug_in_is_raised_again_on_the_devices_side() {
             panic!("on purpose");
         }
     }
-    let mut controller = Table::export(|| |_: &Connection| Faulty).unwrap().start(&Connection::new(1e9, 1024));
+    let mut controller =
+        CongestionControl::start(&Table::congestion_control(|_: &Connection| Faulty), &Connection::new(1e9, 1024));
     let panic = catch_unwind(AssertUnwindSafe(|| controller.on_cnp(at(0)))).unwrap_err();
-    assert_eq!(panic.downcast_ref(), Some(&"the plug-in's congestion controller panicked"));
+    assert_eq!(panic.downcast_ref(), Some(&"the plug-in's algorithm panicked, or did not start"));
 }

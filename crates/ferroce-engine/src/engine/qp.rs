@@ -162,6 +162,11 @@ impl<M: Memory> Engine<M> {
         self.qp(qp, |qp| qp.query())
     }
 
+    /// The window and the rate that a QP's controller sets, if it has one.
+    pub fn sending(&self, qp: QpHandle) -> Option<(u64, f64)> {
+        self.data.qps.with(qp.0, |pair| pair.roce.sending())?
+    }
+
     /// A QP's counts since it was created.
     pub fn qp_counters(&self, qp: QpHandle) -> Result<Counters> {
         self.qp(qp, |qp| qp.counters.all())

@@ -21,9 +21,11 @@ mod timers;
 
 use std::sync::Arc;
 
-use ferroce_transport::{Feedback, Hop, MAX_HELD};
+use ferroce_transport::{Connection, Feedback, Hop, MAX_HELD};
 use ferroce_wire::extension::Offer;
 use ferroce_wire::{Headers, Kind, Opcode, Packet};
+use rand::rngs::StdRng;
+use rand::{RngCore, SeedableRng};
 
 use self::control::{Control, Spares};
 use self::notifier::Notifier;
@@ -66,6 +68,18 @@ impl<M> Device<M> {
     pub(crate) fn set_time(&mut self, now: Time) {
         self.now = now;
         self.core.tell_time(now);
+    }
+
+    /// What algorithms are told of a QP.
+    fn connection(&self, qp_num: u32, mtu: u32) -> Connection {
+        let settings = &self.settings;
+        let mut connection = Connection::new(settings.line_rate, mtu);
+        (connection.base_rtt, connection.paths) = (settings.base_rtt, settings.transport.paths());
+        // The paths show on the wire, so this must be another stream than the keys come from.
+        let mut seed = settings.seed;
+        seed.iter_mut().zip((!qp_num).to_le_bytes()).for_each(|(byte, mask)| *byte ^= mask);
+        connection.seed = StdRng::from_seed(seed).next_u64();
+        connection
     }
 
     /// Lanes, where there are any, have the first choice.

@@ -115,6 +115,8 @@ pub struct Network {
     batch: Batch,
     spec: SwitchSpec,
     topology: Topology,
+    /// The topology's, for packets of the largest MTU.
+    pub(crate) base_rtt: std::time::Duration,
     seed: u64,
     routes: Routes,
     /// The links that the routes avoid.
@@ -158,6 +160,7 @@ impl Network {
             batch: Batch::default(),
             spec: *spec,
             topology: topology.clone(),
+            base_rtt: topology.base_rtt((ferroce_wire::MAX_PACKET_LEN + frame::FRAMING) as u64),
             seed,
             routes: Routes::new(topology, &failed, seed),
             failed,

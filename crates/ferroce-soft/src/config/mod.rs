@@ -16,7 +16,7 @@ use std::path::PathBuf;
 use ferroce_provider::{Errno, Error, LinkLayer, Result};
 
 use crate::profile::{Memlock, Profile};
-use crate::transport::{Cc, LineRate, Recovery};
+use crate::transport::{BaseRtt, Cc, LineRate, Multipath, Paths, Recovery};
 pub use faults::Faults;
 pub use nics::MOST_NICS;
 pub(crate) use odds::Odds;
@@ -73,10 +73,16 @@ pub struct Config {
     pub memlock: Memlock,
     /// The congestion controller.
     pub cc: Cc,
+    /// The load balancing, which turns the multipath mode on.
+    pub multipath: Multipath,
+    /// How many paths it has.
+    pub paths: Paths,
     /// How lost packets are sent again.
     pub recovery: Recovery,
     /// The rate at which a controller starts, and its most.
     pub line_rate: LineRate,
+    /// The idle round trip, to which algorithms scale their windows and timers.
+    pub base_rtt: BaseRtt,
     names: Vec<String>,
     /// The NIC that is meant, after [`for_device`](Self::for_device).
     pub(crate) nic: usize,
@@ -102,6 +108,9 @@ impl Default for Config {
             cc: Cc::default(),
             recovery: Recovery::default(),
             line_rate: LineRate::default(),
+            multipath: Multipath::default(),
+            paths: Paths::default(),
+            base_rtt: BaseRtt::default(),
             names: Vec::new(),
             nic: 0,
             run: None,
@@ -159,7 +168,13 @@ impl Config {
     /// Whether peers on this host are reached through lanes. Faults, captures and algorithms need packets.
     pub fn has_lanes(&self) -> bool {
         let is_watched = !self.fault.is_none() || self.pcap.is_some();
-        self.link != LinkKind::Udp && !is_watched && self.cc == Cc::default() && self.recovery == Recovery::default()
+        self.link != LinkKind::Udp && !is_watched && self.transport().is_ok_and(|transport| transport.is_default())
+    }
+
+    /// The chosen algorithms, unless they do not go together.
+    pub fn transport(&self) -> Result<ferroce_engine::transport::Transport> {
+        crate::transport::combine(&self.cc, &self.multipath, self.paths, &self.recovery)
+            .map_err(|why| Errno::EINVAL.because(why))
     }
 
     /// The link layer that holds.

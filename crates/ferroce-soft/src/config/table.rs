@@ -6,7 +6,7 @@ use super::values::{
 };
 use super::{Config, Faults, LinkKind, Parsed};
 use crate::profile::{Memlock, Profile};
-use crate::transport::{Cc, LineRate, Recovery};
+use crate::transport::{BaseRtt, Cc, LineRate, Multipath, Paths, Recovery};
 
 /// How an option is given on the command line.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -111,8 +111,18 @@ pub static OPTIONS: &[DeviceOption] = options! {
     Memlock::parse, Memlock::to_string;
 
     "cc", "FERROCE_CC", "NAME|FILE", cc, Value,
-    "The congestion controller: none, dcqcn, timely, hpcc, or the path of a plug-in [default: none]",
+    "The congestion controller: none, dcqcn, timely, hpcc, nscc, swift, credit, or the path of a plug-in. \
+     Parameters follow, as in dcqcn,g=1/16 [default: none]",
     parse_text, Cc::to_string;
+
+    "multipath", "FERROCE_MULTIPATH", "NAME|FILE", multipath, Value,
+    "Spray packets over many paths, if the peer does too: none, oblivious, bitmap, reps, or the path of a plug-in. \
+     Parameters follow, as for --cc [default: none]",
+    parse_text, Multipath::to_string;
+
+    "paths", "FERROCE_PATHS", "N", paths, Value,
+    "How many paths --multipath chooses from [default: 64]",
+    parse_text, Paths::to_string;
 
     "recovery", "FERROCE_RECOVERY", "go-back-n|irn", recovery, Value,
     "How lost packets are sent again; irn needs a peer that chose it too [default: go-back-n]",
@@ -121,4 +131,8 @@ pub static OPTIONS: &[DeviceOption] = options! {
     "line-rate", "FERROCE_LINE_RATE", "RATE", line_rate, Value,
     "The rate at which a congestion controller starts, and its most [default: 100Gbps]",
     parse_text, LineRate::to_string;
+
+    "base-rtt", "FERROCE_BASE_RTT", "TIME", base_rtt, Value,
+    "The idle network's round trip, to which nscc, swift, credit and the timers of --multipath are scaled [default: 200us]",
+    parse_text, BaseRtt::to_string;
 };

@@ -73,9 +73,14 @@ impl Nic {
         (settings.lanes, settings.clock) = (config.has_lanes(), config.has_lanes().then_some(clock as fn() -> Time));
         config.like.apply(&mut settings);
         config.like.name_ignored();
-        crate::transport::apply(&mut settings, &config.cc, &config.recovery, config.line_rate);
+        settings.transport = config.transport()?;
+        crate::transport::describe_network(&mut settings, config.line_rate, config.base_rtt);
         // It costs time, and holds only congestion marks and a datagram's GRH. The first UD QP asks for it too.
-        rx.report_ip_header(settings.transport.congestion_control().is_some() || config.net.is_some())?;
+        rx.report_ip_header(
+            settings.transport.congestion_control().is_some()
+                || settings.transport.is_multipath()
+                || config.net.is_some(),
+        )?;
         // SAFETY: it goes to this engine alone, whose regions and requests come from `unsafe` provider calls.
         let engine = Engine::new(settings, unsafe { HostMemory::new() });
         explain::siblings::add(engine.data_path());

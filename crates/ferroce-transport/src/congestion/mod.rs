@@ -1,14 +1,22 @@
 //! Congestion control: events go in, and a window and a rate come out.
 
+mod credit;
 mod dcqcn;
 mod hpcc;
+mod nscc;
+mod receiver;
+mod swift;
 mod timely;
 
 use std::sync::Arc;
 use std::time::Duration;
 
+pub use self::credit::Credit;
 pub use self::dcqcn::Dcqcn;
 pub use self::hpcc::Hpcc;
+pub use self::nscc::Nscc;
+pub use self::receiver::{Arrival, Grant, Receiver};
+pub use self::swift::Swift;
 pub use self::timely::Timely;
 use crate::{Connection, Time};
 
@@ -64,6 +72,13 @@ pub trait CongestionControl: Send + Sync + 'static {
     fn feedback(&self) -> Feedback {
         Feedback::default()
     }
+
+    /// The device's [`Receiver`], if the feedback asks for [credits](Feedback::credits).
+    ///
+    /// It is made once, with the first connection.
+    fn start_receiver(&self, _connection: &Connection) -> Option<Box<dyn Receiver>> {
+        None
+    }
 }
 
 impl<C: Controller, F: Fn(&Connection) -> C + Send + Sync + 'static> CongestionControl for F {
@@ -79,6 +94,10 @@ impl CongestionControl for Arc<dyn CongestionControl> {
 
     fn feedback(&self) -> Feedback {
         (**self).feedback()
+    }
+
+    fn start_receiver(&self, connection: &Connection) -> Option<Box<dyn Receiver>> {
+        (**self).start_receiver(connection)
     }
 }
 
@@ -116,7 +135,8 @@ impl CongestionControl for Arc<dyn CongestionControl> {
 pub trait Controller: Send + 'static {
     /// A packet leaves only while fewer bytes than this are unacknowledged, or none are.
     ///
-    /// A READ request counts as the data that it asks for.
+    /// A READ request counts as the data that it asks for. In the multipath mode that data counts against the
+    /// responder's window instead.
     fn window(&self) -> u64 {
         u64::MAX
     }
@@ -171,6 +191,7 @@ pub trait Controller: Send + 'static {
     fn on_cnp(&mut self, now: Time) {}
 
     /// A packet seems lost. This is told once for the packets that were in flight together, and at each timeout.
+    /// In the multipath mode it is also told for each packet that was trimmed.
     ///
     /// ```
     /// use ferroce_transport::{Controller, Loss, Time};
@@ -239,7 +260,8 @@ pub trait Controller: Send + 'static {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Feedback {
-    /// The least time between two CNPs that this device sends for one QP. The default is 50 µs.
+    /// The least time between two CNPs that this device sends for one QP. The default is 50 µs, and
+    /// `Duration::MAX` sends none.
     pub cnp_interval: Duration,
     /// An ACK is asked for at least once in this many bytes; 0 asks with every packet. `None` leaves it to the device.
     pub ack_interval: Option<u32>,
@@ -247,11 +269,24 @@ pub struct Feedback {
     pub marks: bool,
     /// Fills in [`Ack::hops`]. Not standard: only a peer that has chosen it too will report.
     pub telemetry: bool,
+    /// Fills in [`Ack::rtt`] at every ACK, where otherwise only some packets are timed.
+    ///
+    /// An ACK that cannot be timed, such as that of a packet sent twice, repeats the latest round trip.
+    pub round_trips: bool,
+    /// Peers send only on credit from our [`Receiver`]. Not standard: it implies the multipath mode.
+    pub credits: bool,
 }
 
 impl Default for Feedback {
     fn default() -> Self {
-        Self { cnp_interval: Duration::from_micros(50), ack_interval: None, marks: false, telemetry: false }
+        Self {
+            cnp_interval: Duration::from_micros(50),
+            ack_interval: None,
+            marks: false,
+            telemetry: false,
+            round_trips: false,
+            credits: false,
+        }
     }
 }
 
@@ -274,7 +309,9 @@ pub struct Ack<'a> {
     pub delivered: u64,
     /// The bytes still unacknowledged. A round trip has passed once `delivered` exceeds today's sum of the two.
     pub in_flight: u64,
-    /// From a packet's departure to this answer, if it was timed. A packet that was sent twice is not.
+    /// From a packet's departure to this answer, if it was timed. See [`Feedback::round_trips`].
+    ///
+    /// In the multipath mode each packet has an `Ack` of its own, and always a round trip.
     pub rtt: Option<Duration>,
     /// The bytes that the peer newly reports to have come marked CE. See [`Feedback::marks`].
     pub marked: u64,
@@ -326,9 +363,12 @@ impl Hop {
 /// ```
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
+#[repr(u32)]
 pub enum Loss {
     /// A later packet arrived.
     Gap,
     /// The peer stayed silent.
     Timeout,
+    /// A switch cut off its payload. Only the multipath mode tells this apart.
+    Trimmed,
 }

@@ -67,6 +67,10 @@ impl CcState {
         self.deadline = self.controller.deadline().max(now);
     }
 
+    pub(super) fn rate(&self) -> f64 {
+        self.controller.rate()
+    }
+
     pub(super) fn deadline(&self) -> Time {
         self.controllers_deadline().min(self.pacer.deadline()).min(self.read_pacer.deadline())
     }

@@ -15,7 +15,7 @@ mod reporter;
 mod sender;
 
 use ferroce_provider::QpState;
-use ferroce_transport::{Connection, Hop, Loss};
+use ferroce_transport::{Hop, Loss};
 use ferroce_wire::extension::Offer;
 use ferroce_wire::{Kind, Packet};
 
@@ -67,7 +67,7 @@ impl Qp {
         if self.control.is_some() {
             return;
         }
-        let (settings, connection) = (&device.settings, Connection::new(device.settings.line_rate, self.verbs.mtu));
+        let (settings, connection) = (&device.settings, device.connection(self.verbs.qp_num, self.verbs.mtu));
         let controller = transport.congestion_control().map(|algorithm| algorithm.start(&connection));
         let mut reporter = Reporter::default();
         reporter.agreed = if settings.peers_agree { device.offer } else { Offer::empty() };
@@ -78,6 +78,11 @@ impl Qp {
             reporter,
         }));
         self.with_cc(|_| ());
+    }
+
+    /// The controller's window and rate, if there is one.
+    pub(crate) fn sending(&self) -> Option<(u64, f64)> {
+        self.control.as_ref()?.cc.as_ref().map(|cc| (cc.window, cc.rate()))
     }
 
     pub(super) fn stop_control<M>(&mut self, device: &mut Device<M>) {
