@@ -32,7 +32,7 @@ def conda(name: str) -> Path:
     """Require an environment from conda-forge. It lies in cargo's directory, which perhaps only root can enter."""
     prefix = TARGET / "conda" / name
     if not (prefix / "bin").exists():
-        missing(f"{prefix} does not exist; `.ci/run install` makes it if there is a micromamba")
+        missing(f"{prefix} does not exist; `.ci/run install` makes it")
     return prefix
 
 
