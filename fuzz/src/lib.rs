@@ -1,4 +1,4 @@
-//! What the fuzz targets share. `docs/fuzzing.md` says what each of them asserts.
+//! What the fuzz targets share. docs/contributing/testing.md says what they assert.
 
 pub mod engine;
 pub mod heap;

@@ -1,4 +1,4 @@
-"""Fixtures for the interoperability tests; docs/testing.md describes them."""
+"""Fixtures for the interoperability tests; docs/contributing/testing.md describes them."""
 
 import contextlib
 import os

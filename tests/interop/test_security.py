@@ -1,4 +1,4 @@
-"""What docs/security.md promises, of packets that no device made and of other users."""
+"""What docs/limits.md#security promises, of packets that no device made and of other users."""
 
 import json
 import re

@@ -134,7 +134,7 @@ def test_a_partition_is_named_from_inside_and_outside_the_cluster(machine, built
     # Watching ends with its reader, which takes the first look that has all rates.
     watch = machine.spawn("sh", "-c", f"{built.ferroce} status --json --watch | grep -m 1 -v '\"rates\":null'").wait()
     found = fields(json.loads(watch.stdout))
-    table = (REPOSITORY / "docs/status.md").read_text().split("| Object | Field |")[1].split("\n\n")[0]
+    table = (REPOSITORY / "docs/options.md").read_text().split("| Object | Field |")[1].split("\n\n")[0]
     names = {field.rpartition(".")[2] for field in found}
     assert names >= {name for row in table.splitlines()[2:] for name in re.findall(r"`(\w+)`", row.split("|")[2])}
     assert names <= set(re.findall(r"`(\w+)`", table))

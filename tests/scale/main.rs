@@ -1,4 +1,4 @@
-//! The soft device at large sizes, on both links. docs/limits.md has the command and its results.
+//! The soft device at large sizes, on both links. docs/contributing/testing.md has the command.
 //!
 //! By default each case runs small. `--ignored` runs it at a tenth and at full size, and prints what that took.
 

@@ -1,8 +1,15 @@
-//! Processes that exchange verified traffic while they are killed, stopped and given faults. See docs/soak.md.
+//! Processes that exchange verified traffic while they are killed, stopped and given faults.
 //!
 //! The [`conductor`] starts this same program as each [`node`]. Two nodes hold a [`session`] of one or more
 //! [`connection`]s, and tell each other over a [`line`], which does not pass the device, what the device should
 //! have done.
+//!
+//! A run fails for:
+//! - a wrong byte in a message, READ or atomic, or a change to a deregistered region;
+//! - a completion that is lost, doubled or out of order, also in a flush;
+//! - an error whose peer has neither died nor announced it, or whose status does not fit;
+//! - a connection to a dead peer that neither fails nor disconnects, or any wait beyond `--patience`;
+//! - threads, mappings, descriptors, memory or files that a survivor has gained when it is at rest.
 
 mod cast;
 mod conductor;

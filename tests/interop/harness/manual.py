@@ -30,8 +30,8 @@ def blocks(page: Path) -> list[Block]:
 
 def session(text: str) -> tuple[str, str]:
     """The commands of a `console` block as a script, and the output that it shows."""
-    command = re.compile(r"^\$ ((?:.*\\\n)*.*\n)", re.MULTILINE)
-    return "".join(command.findall(text)), command.sub("...\n", text)
+    command = re.compile(r"^\$ ((?:.*\\\n|.*\n(?=> ))*.*\n)", re.MULTILINE)
+    return "".join(command.findall(text)).replace("\n> ", "\n"), command.sub("...\n", text)
 
 
 def missing_from(output: str, shown: str) -> str | None:

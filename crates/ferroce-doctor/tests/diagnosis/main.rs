@@ -30,9 +30,9 @@ fn finding(report: &Report, code: Code) -> &Finding {
 
 #[test]
 fn the_manual_explains_every_code() {
-    let manual = std::fs::read_to_string(concat!(env!("CARGO_MANIFEST_DIR"), "/../../docs/doctor.md")).unwrap();
+    let manual = std::fs::read_to_string(concat!(env!("CARGO_MANIFEST_DIR"), "/../../docs/options.md")).unwrap();
     for code in Code::ALL {
         let name = serde_json::to_value(code).unwrap();
-        assert!(manual.contains(&format!("`{}`", name.as_str().unwrap())), "docs/doctor.md lacks {name}");
+        assert!(manual.contains(&format!("`{}`", name.as_str().unwrap())), "docs/options.md lacks {name}");
     }
 }

@@ -1,4 +1,4 @@
-//! Answers `ferroce status`, in the JSON form of a device that docs/status.md gives.
+//! Answers `ferroce status`, in the JSON form of a device that docs/options.md gives.
 
 use std::collections::BTreeMap;
 use std::fmt::Display;
