@@ -11,6 +11,7 @@ mod fault;
 pub mod guarded;
 mod mapping;
 mod pages;
+mod streaming;
 
 use std::sync::atomic::{Ordering, fence};
 
@@ -18,6 +19,7 @@ use arch::Guard;
 use fault::Fault;
 pub use mapping::{Mapping, Unmapped, check_mapped, mappings};
 pub use pages::{fault_in, is_resident, page_size};
+pub use streaming::copy_past_cache;
 
 /// Copies from shared memory. An aligned 1, 2, 4 or 8 bytes are one load. Later accesses stay after it.
 ///

@@ -45,7 +45,7 @@ pub use data_path::DataPath;
 pub use engine::{CqStatus, Engine, Offered, Peers, Prospect, Starved, Unpolled};
 pub use ferroce_transport::{self as transport, Time};
 pub use incident::{Blame, Ends, Incident, IncidentKind, Wait};
-pub use link::{Link, Payload, Route};
+pub use link::{BATCH_BYTES, BATCH_PACKETS, Batching, Delivery, Link, Origin, Payload, Route};
 pub use local::{Poller, SEGMENT_BYTES, Segment, Side, Sleeper};
 pub use memory::{Extent, Fault, Memory, Span};
 pub use settings::{FRAME_OVERHEAD, MAX_MESSAGE, Settings};

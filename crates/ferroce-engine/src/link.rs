@@ -46,10 +46,50 @@ impl Payload<'_> {
     }
 }
 
+/// The most that a link can hand to the kernel as one batch: the largest UDP payload over IPv4.
+pub const BATCH_BYTES: u32 = 65_507;
+
+/// The most packets in a batch that every kernel takes.
+pub const BATCH_PACKETS: u32 = 64;
+
+/// How a link may send the packets of one QP's turn.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Batching {
+    /// In batches, if it has them.
+    #[default]
+    On,
+    /// One by one, since batches seem to be lost on the way to this peer.
+    Off,
+    /// In batches, and [`Engine::delivery`](crate::Engine::delivery) will tell when their data has arrived.
+    Tracked(Origin),
+}
+
+/// A QP's requests, or its responses, while each is sent only once.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Origin {
+    pub(crate) qp_num: u32,
+    pub(crate) is_responder: bool,
+    pub(crate) epoch: u64,
+}
+
+/// What is known of packets that were sent.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Delivery {
+    /// They may be on their way.
+    Pending,
+    /// The peer says that it has read them.
+    Arrived,
+    /// They may have been sent twice, so that no answer can be for sure of these.
+    Unknowable,
+}
+
 /// Carries packets. Framing, padding and the ICRC are the link's business.
 pub trait Link {
     /// Whether one more packet of any size can be taken now.
     fn has_room(&self) -> bool;
+
+    /// Says how the packets that follow may be sent.
+    fn set_batching(&mut self, _batching: Batching) {}
 
     /// Takes a packet, reading its payload before it returns. It may yet be lost.
     ///

@@ -71,6 +71,9 @@ impl Settings {
     /// A round trip between two processes, with the wake-ups of both.
     pub const BASE_RTT: Duration = Duration::from_micros(200);
 
+    /// The most READs and atomics that a QP can have under way, as on a ConnectX.
+    pub(crate) const READ_DEPTH: u8 = 16;
+
     /// Settings for a real network, with a ConnectX-6's limits.
     pub fn new(slot: u8, seed: [u8; 32]) -> Self {
         Self {
@@ -135,8 +138,8 @@ impl Settings {
         limits.max_mw = 1 << 20;
         limits.max_pd = 1 << 20;
         limits.max_ah = 1 << 20;
-        limits.max_qp_rd_atom = 16;
-        limits.max_qp_init_rd_atom = 16;
+        limits.max_qp_rd_atom = Self::READ_DEPTH.into();
+        limits.max_qp_init_rd_atom = Self::READ_DEPTH.into();
         limits.max_srq = 1 << 17;
         limits.max_srq_wr = 32_767;
         limits.max_srq_sge = 31;

@@ -50,13 +50,19 @@ pub struct Guarded<T: AsRawFd> {
 impl<T: AsRawFd> Guarded<T> {
     /// Runs `open` while no thread can fork. It must not block, nor make or drop another `Guarded`.
     pub fn new(open: impl FnOnce() -> io::Result<T>) -> io::Result<Self> {
+        Self::several(|| Ok([open()?])).map(|[only]| only)
+    }
+
+    /// As [`new`](Self::new), for descriptors that are made together.
+    pub fn several<const N: usize>(open: impl FnOnce() -> io::Result<[T; N]>) -> io::Result<[Self; N]> {
         static HANDLERS: Once = Once::new();
         // SAFETY: the handlers are plain functions, and the child's makes only async-signal-safe calls.
         HANDLERS.call_once(|| _ = unsafe { libc::pthread_atfork(Some(before), Some(in_parent), Some(in_child)) });
         let mut registry = registry();
-        let inner = above_standard(open)?;
-        registry.push((inner.as_raw_fd(), identity(inner.as_raw_fd())));
-        Ok(Self { inner: ManuallyDrop::new(inner), generation: generation() })
+        Ok(above_standard(open)?.map(|inner| {
+            registry.push((inner.as_raw_fd(), identity(inner.as_raw_fd())));
+            Self { inner: ManuallyDrop::new(inner), generation: generation() }
+        }))
     }
 }
 

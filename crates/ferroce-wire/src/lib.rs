@@ -27,6 +27,22 @@ pub use syndrome::{NakCode, Syndrome};
 /// The UDP destination port of RoCEv2.
 pub const UDP_PORT: u16 = 4791;
 
+/// UDP source ports are from here up.
+pub const FIRST_SOURCE_PORT: u16 = 0xc000;
+
+/// The UDP source port of a flow label, as Linux's `rdma_flow_label_to_udp_sport` gives it.
+pub const fn source_port(flow_label: u32) -> u16 {
+    (flow_label & 0x3fff ^ (flow_label & 0xf_c000) >> 14) as u16 | FIRST_SOURCE_PORT
+}
+
+/// The flow label of a connection that has chosen none, as Linux's `rdma_calc_flow_label` gives it.
+pub const fn flow_label(local_qp: u32, remote_qp: u32) -> u32 {
+    let mut product = local_qp as u64 * remote_qp as u64;
+    product ^= product >> 20;
+    product ^= product >> 40;
+    product as u32 & 0xf_ffff
+}
+
 /// The DSCP that a switch gives a packet whose payload it has cut off. The packet keeps its transport headers.
 pub const TRIMMED_DSCP: u8 = 63;
 

@@ -89,7 +89,7 @@ impl Port {
             ifindex: entry.ifindex,
             traffic_class: path.traffic_class,
             hop_limit: path.hop_limit,
-            source_port: 0,
+            source_port: if path.flow_label == 0 { 0 } else { ferroce_wire::source_port(path.flow_label) },
         };
         if !route.destination.is_multicast() {
             self.egress(&route)?;

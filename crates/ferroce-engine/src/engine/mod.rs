@@ -35,7 +35,7 @@ pub use self::status::CqStatus;
 pub use self::survey::{Prospect, Starved, Unpolled};
 use crate::data_path::{DataPath, QueuePair};
 use crate::verbs::{self, Core, Event, Pending};
-use crate::{Link, Memory, Route, Settings, Time, roce};
+use crate::{Delivery, Link, Memory, Origin, Route, Settings, Time, roce};
 
 /// One RDMA device. The [crate's page](crate) says how to drive it.
 pub struct Engine<M> {
@@ -265,6 +265,12 @@ impl<M: Memory> Engine<M> {
         let mut total = self.counters;
         self.look_at_all(|qp| Some(qp.counters.all())).for_each(|counters| total += counters);
         total
+    }
+
+    /// What has become of the packets from `origin`, up to `psn`.
+    pub fn delivery(&self, origin: Origin, psn: u32) -> Delivery {
+        let ask = |index| self.data.qps.with(index, |pair| pair.roce.delivery(&self.scheduler.device, origin, psn));
+        self.index_of(origin.qp_num).and_then(ask).unwrap_or(Delivery::Unknowable)
     }
 
     /// Sends every ACK that is pending, as before the process ends.

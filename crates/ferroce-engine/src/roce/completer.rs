@@ -72,6 +72,8 @@ impl Qp {
             return false;
         }
         if self.requester.unacked > start {
+            let took_probe = self.requester.probes > 0 || self.requester.tail_probes > 0;
+            self.judge_batches(device, self.requester.unacked - start, took_probe);
             self.on_progress(device);
         }
         if self.requester.unacked < end {
@@ -156,6 +158,7 @@ impl Qp {
         }
         (requester.retries, requester.rnr_retries, requester.probes) = (0, 0, 0);
         (requester.pace, requester.recovering) = (Pace::Open, false);
+        (requester.tail_probes, requester.is_tail_probe_due) = (0, false);
         let unacked = requester.unacked;
         if let (Some(path), Some((_, sent))) = (self.path, requester.timed.take_if(|(psn, _)| *psn < unacked)) {
             device.paths.on_round_trip(path, sent, device.now);
@@ -197,24 +200,30 @@ impl Qp {
         if self.requester.next == self.requester.unacked {
             return [Timer::Ack, Timer::Probe, Timer::Stall].into_iter().for_each(|timer| self.timers.stop(timer));
         }
-        let after = |wait: Option<Duration>| wait.map_or(Time::NEVER, |wait| device.now + wait);
-        let timeout = self.ack_timeout(device);
         let chosen = if self.control.is_some() { self.start_recovery_timeout(device.now) } else { None };
+        self.timers.set(Timer::Ack, self.ack_timeout(device).map_or(Time::NEVER, |wait| device.now + wait));
+        self.start_probe_timer(device, chosen);
+        self.start_stall_timer(device);
+    }
+
+    /// `chosen` is the wait that a recovery scheme asks for.
+    #[inline]
+    fn start_probe_timer<M>(&mut self, device: &Device<M>, chosen: Option<Duration>) {
         let doublings = self.requester.probes.saturating_sub(if device.settings.hardware { STEADY_PROBES } else { 0 });
         let probe = self
             .path
             .and_then(|path| device.paths.probe_delay(path, device.now, chosen))
             .and_then(|delay| delay.checked_mul(1u32.checked_shl(doublings.into())?))
-            .filter(|&delay| Some(delay) < timeout && self.verbs.attr().retry_cnt != Some(0));
-        self.timers.set(Timer::Ack, after(timeout));
-        self.timers.set(Timer::Probe, after(probe));
-        self.start_stall_timer(device);
+            .or_else(|| self.tail_probe_delay(device))
+            .filter(|&delay| Some(delay) < self.ack_timeout(device) && self.verbs.attr().retry_cnt != Some(0));
+        self.timers.set(Timer::Probe, probe.map_or(Time::NEVER, |wait| device.now + wait));
     }
 
     /// Goes back N: all that is unacknowledged will be sent again.
     pub(super) fn rewind<M>(&mut self, device: &mut Device<M>, pace: Pace) {
+        self.end_tracking(device);
         let requester = &mut self.requester;
-        (requester.next, requester.cursor) = (requester.unacked, self.verbs.sq.head);
+        (requester.next, requester.cursor, requester.has_gone_back) = (requester.unacked, self.verbs.sq.head, true);
         (requester.pace, requester.reads, requester.timed) = (pace, 0, None);
         self.control.iter_mut().for_each(|control| control.on_rewind());
         self.release_window(device);
@@ -273,7 +282,11 @@ impl Qp {
 
     /// A lost last packet, ACK or NAK has no successor to reveal it, and the timeout is far off.
     pub(super) fn on_probe_timeout<M>(&mut self, device: &mut Device<M>) {
-        if !self.repair_after_silence(device) {
+        let is_lossy = self.path.is_some_and(|path| device.paths.probe_delay(path, device.now, None).is_some());
+        if !is_lossy && self.tail_probe_delay(device).is_some() {
+            (self.requester.tail_probes, self.requester.is_tail_probe_due) = (self.requester.tail_probes + 1, true);
+            self.start_probe_timer(device, None);
+        } else if !self.repair_after_silence(device) {
             self.requester.probes += 1;
             self.go_back(device, Loss::Timeout);
         }

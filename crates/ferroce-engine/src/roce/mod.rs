@@ -4,15 +4,19 @@
 //! |---|---|---|
 //! | [`requester`] | requests | packets, as [`path`] gives it turns |
 //! | [`completer`] | ACKs, responses and timeouts | progress and retries |
+//! | [`probe`] | a short silence | the last packet again |
+//! | [`batching`] | the next request, and past losses | the length of a turn, and how the link may send it |
 //! | [`responder`] | the peer's packets | requests for the core, in sequence |
 //! | [`replies`] | their outcomes | ACKs, NAKs and responses |
 //! | [`notifier`] | congestion marks | CNPs |
 //! | [`control`] | ACKs, CNPs and losses | windows, rates and selective retransmissions |
 
+mod batching;
 mod completer;
 mod control;
 mod notifier;
 mod path;
+mod probe;
 mod replies;
 mod requester;
 mod responder;
@@ -23,7 +27,7 @@ use std::sync::Arc;
 
 use ferroce_transport::{Connection, Feedback, Hop, MAX_HELD};
 use ferroce_wire::extension::Offer;
-use ferroce_wire::{Headers, Kind, Opcode, Packet};
+use ferroce_wire::{Headers, Kind, Opcode, Packet, flow_label, source_port};
 use rand::rngs::StdRng;
 use rand::{RngCore, SeedableRng};
 
@@ -35,7 +39,7 @@ use self::requester::{Pace, Requester};
 use self::responder::Responder;
 use self::timers::{Timer, Timers};
 use crate::verbs::{self, Core, QpCounters};
-use crate::{Extent, Fault, Link, Memory, Payload, Route, Settings, Time};
+use crate::{Batching, Extent, Fault, Link, Memory, Payload, Route, Settings, Time};
 
 /// What the QPs share on this transport.
 pub(crate) struct Device<M> {
@@ -50,6 +54,8 @@ pub(crate) struct Device<M> {
     spares: Spares,
     /// What has come in for QPs that report telemetry.
     bytes_in: u64,
+    /// Changes whenever a QP sends something again or starts afresh.
+    epoch: u64,
 }
 
 impl<M> Device<M> {
@@ -61,7 +67,7 @@ impl<M> Device<M> {
         offer.set(Offer::MARKS, feedback.marks);
         offer.set(Offer::TELEMETRY, feedback.telemetry);
         let (now, paths, spares) = (Time::default(), Paths::new(&settings), Spares::default());
-        Self { core, now, settings, paths, feedback, offer, hold, spares, bytes_in: 0 }
+        Self { core, now, settings, paths, feedback, offer, hold, spares, bytes_in: 0, epoch: 0 }
     }
 
     #[inline]
@@ -80,6 +86,17 @@ impl<M> Device<M> {
         seed.iter_mut().zip((!qp_num).to_le_bytes()).for_each(|(byte, mask)| *byte ^= mask);
         connection.seed = StdRng::from_seed(seed).next_u64();
         connection
+    }
+
+    /// Gives a route without a flow label the source port that Linux would. A simulated NIC has its own way.
+    #[inline]
+    fn with_source_port(&self, route: Route, local_qp: u32, remote_qp: u32) -> Route {
+        match route.source_port {
+            0 if !self.settings.hardware => {
+                Route { source_port: source_port(flow_label(local_qp, remote_qp)), ..route }
+            }
+            _ => route,
+        }
     }
 
     /// Lanes, where there are any, have the first choice.
@@ -189,7 +206,7 @@ impl Qp {
     #[inline(always)]
     pub(crate) fn needs_unpaced_turn(&self) -> bool {
         if self.verbs.is_reliable() {
-            self.has_reply() || self.notifier.is_pending || self.has_repair()
+            self.has_reply() || self.notifier.is_pending || self.requester.is_tail_probe_due || self.has_repair()
         } else {
             self.has_request()
         }
@@ -198,14 +215,21 @@ impl Qp {
     pub(crate) fn take_paced_turn<M: Memory>(&mut self, device: &mut Device<M>, link: &mut impl Link, turn: &Turn) {
         self.in_paced_line = false;
         // As on a NIC, a request is acknowledged before it is replied to. The link sends both at once.
+        link.set_batching(self.batching(device, false));
         self.flush_ack(link);
+        self.use_turn(device, link, turn);
+        link.set_batching(Batching::On);
+    }
+
+    fn use_turn<M: Memory>(&mut self, device: &mut Device<M>, link: &mut impl Link, turn: &Turn) {
         let Some(path) = self.path else { return };
         if self.requester.standing == Standing::Answered && self.is_suspect(device, path) && self.may_send() {
             self.release_window(device);
             (self.requester.standing, self.requester.pace) = (Standing::Silent, Pace::OnePacket);
         }
         if self.requester.standing == turn.standing {
-            self.send_requests(device, link, turn.allowance);
+            let is_batched = !device.settings.hardware && self.may_send();
+            self.send_requests(device, link, turn.allowance.min(if is_batched { self.batch_allowance() } else { !0 }));
         } else {
             // It will join the other line.
             device.paths.charge(path, turn.standing, 0);
@@ -214,6 +238,7 @@ impl Qp {
 
     pub(crate) fn take_unpaced_turn<M: Memory>(&mut self, device: &mut Device<M>, link: &mut impl Link) {
         if self.verbs.is_reliable() {
+            link.set_batching(self.batching(device, true));
             if self.notifier.is_pending {
                 self.send_cnp(link);
             }
@@ -221,6 +246,11 @@ impl Qp {
             if self.has_repair() {
                 self.send_repairs(device, link);
             }
+            link.set_batching(Batching::Off);
+            if self.requester.is_tail_probe_due {
+                self.send_tail_probe(device, link);
+            }
+            link.set_batching(Batching::On);
         } else {
             self.send_requests(device, link, path::TURN);
         }

@@ -12,6 +12,7 @@ use ferroce_provider::Result;
 use rustc_hash::FxHashMap;
 use slab::Slab;
 
+use super::batching::BatchHistory;
 use crate::allocation::{make_room_in, no_memory};
 use crate::settings::QPN_SPAN;
 use crate::{Settings, Time};
@@ -19,14 +20,20 @@ use crate::{Settings, Time};
 /// What a packet takes in a socket buffer beyond its payload.
 const PACKET_OVERHEAD: u32 = 1024;
 
-/// The most that a QP sends in one turn: a 64 KiB message at the largest MTU.
-pub(crate) const TURN: u32 = 16 * cost(4096);
+/// The most that a QP sends in one turn: a 64 KiB message at Ethernet's usual MTU.
+pub(crate) const TURN: u32 = 64 * cost(1024);
+
+/// What losses leave of a window: a 64 KiB message at the largest MTU.
+const LEAST_WINDOW: u32 = 16 * cost(4096);
 
 /// How long after a loss a silent peer is suspected of another, not of being slow.
 const LOSS_MEMORY: Duration = Duration::from_secs(1);
 
 /// What the wait before a probe allows beyond the round trips seen: an ACK may be held for 50 µs.
 const PROBE_SLACK: Duration = Duration::from_micros(60);
+
+/// The wait before a tail probe while no round trip has been measured.
+const FIRST_TAIL_PROBE: Duration = Duration::from_millis(2);
 
 /// A packet's share of a window.
 #[inline]
@@ -79,12 +86,19 @@ struct Path {
     last_loss: Option<Time>,
     /// Until then, silence is probed.
     lossy_until: Time,
+    history: BatchHistory,
 }
 
 impl Path {
-    /// Turns are given whole, since a trickle of packets cannot be sent as trains.
+    /// Turns are given whole, since a trickle of packets cannot be sent in batches.
     fn turn(&self) -> u32 {
         self.max_turn.min(self.window / 2).max(1)
+    }
+
+    /// The longest that an answer should take.
+    #[inline]
+    fn patience(&self) -> Duration {
+        Duration::from_nanos(2 * (self.round_trip + self.jitter)) + PROBE_SLACK
     }
 
     fn is_open(&self, standing: Standing) -> bool {
@@ -159,6 +173,7 @@ impl Paths {
                 jitter: 0,
                 last_loss: None,
                 lossy_until: Time(0),
+                history: BatchHistory::default(),
             })
         });
         let path = &mut self.paths[index];
@@ -285,7 +300,7 @@ impl Paths {
     pub(crate) fn on_loss(&mut self, index: usize, now: Time) {
         let path = &mut self.paths[index];
         if !self.hardware && path.last_loss.is_none_or(|last| now - last >= Duration::from_nanos(path.round_trip)) {
-            path.window = (path.window / 2).max(TURN.min(self.max_window));
+            path.window = (path.window / 2).max(LEAST_WINDOW.min(self.max_window));
             (path.last_loss, path.lossy_until) = (Some(now), now + LOSS_MEMORY);
         }
     }
@@ -303,10 +318,25 @@ impl Paths {
             return chosen.map(|delay| delay.max(Duration::from_nanos(1)));
         }
         let path = &self.paths[index];
-        let least = || Duration::from_nanos(path.round_trip) * 2 + Duration::from_nanos(path.jitter) * 2 + PROBE_SLACK;
         match chosen {
-            Some(delay) => Some(delay.max(least())),
-            None => (now < path.lossy_until).then(least),
+            Some(delay) => Some(delay.max(path.patience())),
+            None => (now < path.lossy_until).then(|| path.patience()),
         }
+    }
+
+    /// The same on a path that has lost none, where the peer is more likely to be slow.
+    #[inline]
+    pub(crate) fn tail_probe_delay(&self, index: usize) -> Duration {
+        let path = &self.paths[index];
+        if path.round_trip == 0 { FIRST_TAIL_PROBE } else { 2 * path.patience() }
+    }
+
+    #[inline]
+    pub(super) fn history(&self, index: usize) -> &BatchHistory {
+        &self.paths[index].history
+    }
+
+    pub(super) fn history_mut(&mut self, index: usize) -> &mut BatchHistory {
+        &mut self.paths[index].history
     }
 }

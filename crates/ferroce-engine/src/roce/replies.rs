@@ -52,6 +52,8 @@ struct Resource {
     end_byte: u32,
     /// Whether it has once been sent to its end.
     served: bool,
+    /// Whether it has been asked for again.
+    is_repeated: bool,
 }
 
 #[derive(Default)]
@@ -82,6 +84,17 @@ impl Replies {
 
     pub(super) fn has_responses(&self) -> bool {
         self.unsent > 0
+    }
+
+    /// Whether there are responses to send, and none of them has been sent before.
+    #[inline]
+    pub(super) fn has_only_new_responses(&self) -> bool {
+        self.unsent > 0 && self.resources.iter().all(|resource| resource.next == resource.end || !resource.is_repeated)
+    }
+
+    /// The first PSN of the oldest READ or atomic that is remembered.
+    pub(super) fn oldest_psn(&self) -> Option<u32> {
+        self.resources.front().map(|resource| resource.first_psn)
     }
 
     pub(super) fn forget_responses(&mut self) {
@@ -189,15 +202,25 @@ impl Qp {
             end: packets,
             end_byte: u32::MAX,
             served: false,
+            is_repeated: false,
         });
         replies.unsent += 1;
     }
 
     /// Answers a duplicate READ or atomic again. One that is no longer known is too old to matter.
-    pub(super) fn replay(&mut self, request: &Headers) {
+    pub(super) fn replay<M>(&mut self, device: &mut Device<M>, request: &Headers) {
+        self.end_tracking(device);
         for resource in self.replies.resources.iter_mut().rev() {
             let packet = psn::distance(resource.first_psn, request.psn) as u32;
             if packet < resource.packets && resource.kind == request.opcode.kind() {
+                // A tail probe asks for the last packet, which may be yet to go.
+                if packet > resource.next && packet < resource.end {
+                    return;
+                }
+                if let Some(path) = self.path.filter(|_| resource.packets - packet > 1) {
+                    device.paths.history_mut(path).on_replay(device.now, packet <= resource.start);
+                }
+                resource.is_repeated = true;
                 self.replies.unsent += u8::from(resource.next == resource.end);
                 (resource.start, resource.next) = (packet, packet);
                 // It may ask for less than the rest.
@@ -220,7 +243,8 @@ impl Qp {
             let before = self.verbs.counters.sent_bytes;
             match self.send_response(device, link, index, if self.control.is_some() { 1 } else { left }) {
                 Ok(sent) => {
-                    left -= sent;
+                    // A run of middle packets ends a batch, and so the turn.
+                    left = if sent > 1 && !device.settings.hardware { 0 } else { left - sent };
                     self.on_response_sent(
                         device.now,
                         frame_bytes(sent.into(), self.verbs.counters.sent_bytes - before),

@@ -3,6 +3,7 @@
 use ferroce_provider::{QpState, SendFlags, SendOp};
 use ferroce_wire::{Headers, Position};
 
+use super::batching::batch_packets;
 use super::path::Standing;
 use super::{Device, Qp, Timer, path, send_more};
 use crate::cause::{KeyFault, SendFault};
@@ -59,6 +60,12 @@ pub(super) struct Requester {
     pub(super) probes: u8,
     /// Whether a loss at `unacked` has been acted on, so that further signs of it mean nothing.
     pub(super) recovering: bool,
+    /// Tail probes since the last progress, and whether one is yet to be sent.
+    pub(super) tail_probes: u8,
+    pub(super) is_tail_probe_due: bool,
+    /// Whether any packet in flight was sent again, and how many in a row have arrived only that way.
+    pub(super) has_gone_back: bool,
+    pub(super) lost_batches: u8,
 }
 
 impl Requester {
@@ -82,10 +89,14 @@ impl Qp {
     pub(crate) fn ring_doorbell<M>(&mut self, device: &Device<M>) -> bool {
         self.on_post(device);
         let (requester, sq) = (&self.requester, &self.verbs.sq);
+        let fills_batch = || {
+            let (last, waiting) = (&sq[sq.tail - 1], self.verbs.posted() - requester.next);
+            let room = batch_packets(last.length.min(self.verbs.mtu.into()) as u32);
+            last.packets == 0 || sq.tail - requester.cursor >= BATCH || waiting + u64::from(last.packets) > room.into()
+        };
         requester.cursor.saturating_sub(sq.head) < BATCH_BEHIND
             || requester.pace != Pace::Open
-            || self.verbs.posted() - requester.next >= BATCH
-            || sq[sq.tail - 1].packets != 1
+            || fills_batch()
             || device.settings.hardware
     }
 
@@ -206,7 +217,7 @@ impl Qp {
                 headers.src_qp = self.verbs.qp_num;
                 let (&route, dest_qp, qkey) = self.verbs.destination(&device.core, index)?;
                 (headers.dest_qp, headers.qkey) = (dest_qp, qkey);
-                route
+                device.with_source_port(route, headers.src_qp, headers.src_qp)
             }
         };
         headers.ack_request = must_ask || self.needs_ack(device, cost, last, cost >= left);

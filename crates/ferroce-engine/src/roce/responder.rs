@@ -59,7 +59,7 @@ impl Qp {
                 self.verbs.counters.others().duplicate_request += 1;
                 match headers.opcode.kind() {
                     Kind::Send | Kind::Write => self.queue_ack(PendingAck::Ack),
-                    _ => self.replay(headers),
+                    _ => self.replay(device, headers),
                 }
                 return false;
             }
@@ -77,6 +77,9 @@ impl Qp {
                 self.verbs.expected = psn::add(headers.psn, psns);
                 self.responder.nak_pending = false;
                 self.on_executed(device, headers);
+                if let (Kind::ReadRequest, Some(path)) = (headers.opcode.kind(), self.path) {
+                    device.paths.history_mut(path).on_new_read();
+                }
                 return true;
             }
             Err(Refusal::NotReady) => {

@@ -22,6 +22,8 @@ impl Qp {
     /// Makes a change that the core has checked.
     pub(crate) fn change<M>(&mut self, device: &mut Device<M>, attr: &QpAttr, route: Option<Route>) {
         let before = self.verbs.state();
+        let remote_qp = attr.dest_qp_num.or(self.verbs.attr().dest_qp_num).unwrap_or(0);
+        let route = route.map(|route| device.with_source_port(route, self.verbs.qp_num, remote_qp));
         self.verbs.change(&device.core, attr, route);
         if let Some(peer) = route.and(self.verbs.peer) {
             self.leave_path(device);
@@ -45,6 +47,7 @@ impl Qp {
     }
 
     fn leave_path<M>(&mut self, device: &mut Device<M>) {
+        device.epoch += u64::from(self.has_sent());
         self.release_window(device);
         if let Some(path) = self.path.take() {
             device.paths.leave(path, std::mem::take(&mut self.in_paced_line).then_some(self.verbs.index()));
@@ -70,12 +73,17 @@ impl Qp {
     #[cold]
     fn on_flushed<M>(&mut self, device: &mut Device<M>) {
         self.verbs.was_flushed = false;
+        device.epoch += u64::from(self.has_sent());
         self.release_window(device);
         self.requester = Requester::starting_at(self.verbs.highest, self.verbs.sq.head);
         if self.verbs.state() == QpState::Error {
             self.timers = Timers::STOPPED;
             self.discard_held(device);
         }
+    }
+
+    fn has_sent(&self) -> bool {
+        self.verbs.counters.sent_pkts > 0
     }
 
     /// Whether the oldest request, or else the next, goes as packets.

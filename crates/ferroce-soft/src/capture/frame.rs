@@ -46,7 +46,7 @@ impl Framer {
         self.packet_at = ethernet::overhead(source, destination);
         let hop_limit = if hop_limit == 0 { DEFAULT_HOP_LIMIT } else { hop_limit };
         let macs = [mac(CapturePoint::Sender, destination), mac(point, source)];
-        let source = SocketAddr::new(source, self.source_port);
+        let source = SocketAddr::new(source, if route.source_port == 0 { self.source_port } else { route.source_port });
 
         let frame = &mut self.frame;
         frame.clear();

@@ -3,7 +3,7 @@
 use std::net::IpAddr;
 use std::time::Instant;
 
-use ferroce_engine::{Extent, Fault, Link, Payload, Route};
+use ferroce_engine::{Batching, Extent, Fault, Link, Payload, Route};
 use ferroce_provider::Error;
 use ferroce_wire::{Headers, Packet};
 
@@ -11,7 +11,7 @@ use crate::Config;
 use crate::capture::Capture;
 use crate::fault::{Injector, drawn_seed};
 use crate::packet::{Sink, TxPacket};
-use crate::udp::GsoSender;
+use crate::udp::{Ask, GsoSender, Posted};
 
 /// Takes the engine's packets. They leave when its buffer is full, and at [`flush`](Self::flush).
 pub struct Tx {
@@ -39,10 +39,28 @@ impl Tx {
     /// Hands the kernel all that can go now. For the rest, the control descriptor becomes readable in due course.
     #[inline]
     pub fn flush(&mut self) {
+        self.release_delayed();
+        self.gso.flush();
+    }
+
+    /// As [`flush`](Self::flush), but leaves the system calls to the caller where it can, to make without the lock.
+    #[inline]
+    pub(crate) fn post(&mut self, ask: impl Ask) -> Option<Posted> {
+        self.release_delayed();
+        self.gso.post(ask)
+    }
+
+    #[inline]
+    fn release_delayed(&mut self) {
         if let Some(hooks) = &mut self.hooks {
             hooks.release(&mut self.gso);
         }
-        self.gso.flush();
+    }
+
+    /// Whether enough waits for a system call to be worth making at once.
+    #[inline]
+    pub(crate) fn is_due(&self) -> bool {
+        self.gso.is_due()
     }
 
     /// Shows the capture a received packet, and tells whether the port takes it.
@@ -63,7 +81,7 @@ impl Tx {
 
     /// Whether packets leave in GSO batches: not if the option is off, nor once the kernel has refused one.
     pub fn offload(&self) -> bool {
-        self.gso.offload
+        self.gso.offload()
     }
 }
 
@@ -72,6 +90,15 @@ impl Link for Tx {
     fn has_room(&self) -> bool {
         self.gso.has_room()
             && self.hooks.as_ref().is_none_or(|hooks| hooks.injector.as_ref().is_none_or(Injector::has_room))
+    }
+
+    #[inline]
+    fn set_batching(&mut self, batching: Batching) {
+        self.gso.batching = match batching {
+            // Faults repeat and delay packets behind the engine's back.
+            Batching::Tracked(_) if self.hooks.is_some() => Batching::On,
+            batching => batching,
+        };
     }
 
     #[inline]

@@ -1,18 +1,18 @@
 //! From the engine to the link.
 
-use ferroce_engine::{Engine, Extent, Fault, Link, Payload, Route, Time};
+use ferroce_engine::{Batching, Engine, Extent, Fault, Link, Payload, Route, Time};
 use ferroce_wire::Headers;
 
 use crate::link::Tx;
 use crate::memory::HostMemory;
 
-/// After this many packets the sending pauses, so that the lock is let go and the link is read.
+/// The most packets before the lock is let go, where faults keep them from the socket.
 const BURST: usize = 128;
 
-/// Has the engine send about [`BURST`] packets at most, and returns how many.
+/// Has the engine send until a system call is due, and returns how many packets that were.
 pub(super) fn burst(engine: &mut Engine<HostMemory>, link: &mut Tx, now: Time) -> usize {
     let mut link = Counted { link, packets: 0 };
-    while engine.poll_transmit_turn(now, &mut link) && link.packets < BURST {}
+    while engine.poll_transmit_turn(now, &mut link) && !link.link.is_due() && link.packets < BURST {}
     link.packets
 }
 
@@ -25,6 +25,11 @@ impl Link for Counted<'_> {
     #[inline]
     fn has_room(&self) -> bool {
         self.link.has_room()
+    }
+
+    #[inline]
+    fn set_batching(&mut self, batching: Batching) {
+        self.link.set_batching(batching);
     }
 
     #[inline]

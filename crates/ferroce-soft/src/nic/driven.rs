@@ -1,11 +1,17 @@
 //! The device as [`progress`](crate::progress) drives it.
 
+use std::sync::Arc;
+
 use ferroce_engine::Time;
 
 use super::Nic;
 use crate::progress::{Descriptors, Driven};
+use crate::udp::{Posted, Reader};
 
 impl Driven for Nic {
+    type Posted = Posted;
+    type Reader = Arc<Reader>;
+
     fn descriptors(&self) -> Descriptors {
         Descriptors { socket: self.rx.socket_fd(), control: self.rx.control_fd(), doorbell: self.doorbell() }
     }
@@ -30,6 +36,20 @@ impl Driven for Nic {
         Nic::receive(self, now)
     }
 
+    fn reader(&self) -> Arc<Reader> {
+        self.rx.reader().clone()
+    }
+
+    #[inline(always)]
+    fn read_ahead(reader: &Arc<Reader>) -> bool {
+        reader.read_ahead()
+    }
+
+    #[inline(always)]
+    fn receive_read(&mut self, now: Time, has_read: bool) -> bool {
+        Nic::receive_read(self, now, has_read)
+    }
+
     #[inline(always)]
     fn serve_lanes(&mut self) {
         self.engine.serve_lanes();
@@ -46,13 +66,22 @@ impl Driven for Nic {
     }
 
     #[inline(always)]
-    fn expire(&mut self, now: Time, received: bool) {
-        Nic::expire(self, now, received);
+    fn expire(&mut self, now: Time) {
+        Nic::expire(self, now);
     }
 
     #[inline(always)]
-    fn transmit(&mut self, now: Time) -> usize {
-        Nic::transmit(self, now)
+    fn transmit(&mut self, now: Time) -> (usize, Option<Posted>) {
+        self.post_burst(now)
+    }
+
+    #[inline(always)]
+    fn send(posted: Posted) -> bool {
+        posted.send()
+    }
+
+    fn flush(&mut self) {
+        self.tx.flush();
     }
 
     #[inline(always)]

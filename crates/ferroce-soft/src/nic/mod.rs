@@ -30,7 +30,7 @@ use crate::profile::{Pins, Profile};
 use crate::shm::{LocalPeers, Segments};
 use crate::strict::Checks;
 use crate::sync::clock;
-use crate::udp::Rx;
+use crate::udp::{Posted, Rx};
 use crate::{Config, identity};
 
 /// A timer this late shows that the process did not run, and the socket is read this often first.
@@ -75,12 +75,11 @@ impl Nic {
         config.like.name_ignored();
         settings.transport = config.transport()?;
         crate::transport::describe_network(&mut settings, config.line_rate, config.base_rtt);
-        // It costs time, and holds only congestion marks and a datagram's GRH. The first UD QP asks for it too.
-        rx.report_ip_header(
-            settings.transport.congestion_control().is_some()
-                || settings.transport.is_multipath()
-                || config.net.is_some(),
-        )?;
+        // Congestion marks come with a controller or from other hosts. The first UD QP asks for both, for its GRH.
+        let has_marks = settings.transport.congestion_control().is_some()
+            || settings.transport.is_multipath()
+            || config.net.is_some();
+        rx.report_ip_header(config.pcap.is_some(), has_marks)?;
         // SAFETY: it goes to this engine alone, whose regions and requests come from `unsafe` provider calls.
         let engine = Engine::new(settings, unsafe { HostMemory::new() });
         explain::siblings::add(engine.data_path());
@@ -118,11 +117,10 @@ impl Nic {
             .min(self.surveys.deadline())
     }
 
-    /// Runs the timers, after a [`receive`](Self::receive) that brought something or did not.
     #[inline]
-    pub(crate) fn expire(&mut self, now: Time, received: bool) {
+    pub(crate) fn expire(&mut self, now: Time) {
         if self.deadline() <= now {
-            self.run_timers(now, received);
+            self.run_timers(now);
         }
     }
 
@@ -132,9 +130,9 @@ impl Nic {
     }
 
     #[inline(never)]
-    fn run_timers(&mut self, now: Time, received: bool) {
+    fn run_timers(&mut self, now: Time) {
         // After a time off the processor, the answer may be waiting further back in the socket.
-        if (received || !self.polls_socket(now)) && self.deadline() + OVERDUE <= now {
+        if self.deadline() + OVERDUE <= now {
             self.drain_socket(now);
         }
         if self.engine.poll_timeout() <= now && self.engine.handle_timeout(now) {
@@ -152,9 +150,24 @@ impl Nic {
         self.strict.expire(now, &self.engine, &self.mailboxes);
     }
 
-    /// Sends a burst of what is due, and delivers events. Returns how many packets the engine sent.
+    /// Sends a burst of what is due, and delivers events.
+    pub(crate) fn transmit(&mut self, now: Time) {
+        self.prepare_burst(now);
+        self.tx.flush();
+        self.end_burst(now);
+    }
+
+    /// As [`transmit`](Self::transmit), but leaves the system calls to the caller. Returns how many packets the engine sent.
     #[inline]
-    pub(crate) fn transmit(&mut self, now: Time) -> usize {
+    fn post_burst(&mut self, now: Time) -> (usize, Option<Posted>) {
+        let packets = self.prepare_burst(now);
+        let posted = self.tx.post(|origin, psn| self.engine.delivery(origin, psn));
+        self.end_burst(now);
+        (packets, posted)
+    }
+
+    #[inline]
+    fn prepare_burst(&mut self, now: Time) -> usize {
         if self.engine.needs_attention() {
             self.engine.attend(now, &mut LocalPeers { segments: &mut self.segments, rx: &mut self.rx });
         }
@@ -165,14 +178,17 @@ impl Nic {
             self.on_traffic(now);
         }
         self.transmit_cm(now);
-        self.tx.flush();
+        packets
+    }
+
+    #[inline]
+    fn end_burst(&mut self, now: Time) {
         // A stream may have left them no room, and would take all that the flush has made.
         if self.transmit_cm(now) {
             self.tx.flush();
         }
         self.run_fault_actions();
         self.deliver_events();
-        packets
     }
 
     #[inline]

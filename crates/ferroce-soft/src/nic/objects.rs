@@ -191,7 +191,7 @@ impl ferroce_device::Nic for Nic {
 
     fn create_qp(&mut self, device: &str, pd: PdHandle, init: &QpInit) -> Result<Qp> {
         if init.qp_type == QpType::Ud {
-            self.rx.report_ip_header(true)?;
+            self.rx.report_ip_header(true, true)?;
         }
         self.engine.check_sizes(init)?;
         self.like.check_send_queue(init)?;

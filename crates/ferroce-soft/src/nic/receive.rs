@@ -19,6 +19,16 @@ use crate::udp::{Notice, Rx};
 /// For how long after a datagram more are expected, so that pollers spend a system call on looking for them.
 const WIRE_STAYS_BUSY: Duration = Duration::from_millis(100);
 
+/// How many bursts of responses go before a request that could overtake them: about half a megabyte.
+const BURSTS_FOR_READS: usize = 8;
+
+#[derive(Clone, Copy)]
+enum Datagrams {
+    InSocket,
+    /// A poller has read them, without the device's lock.
+    Read,
+}
+
 impl Nic {
     /// Whether [`receive`](Self::receive) reads the socket unasked. If not, someone has to watch it.
     #[inline]
@@ -29,28 +39,43 @@ impl Nic {
     /// Serves the lanes and reads the socket once, and tells whether that brought anything.
     #[inline]
     pub(crate) fn receive(&mut self, now: Time) -> bool {
-        let mut received = self.engine.serve_lanes();
-        if self.is_socket_ready || self.polls_socket(now) {
-            received |= self.read_socket(now);
-        }
+        let reads = self.is_socket_ready || self.polls_socket(now);
+        self.receive_from(now, reads.then_some(Datagrams::InSocket))
+    }
+
+    /// The same for a poller, which has tried to read ahead.
+    #[inline]
+    pub(crate) fn receive_read(&mut self, now: Time, has_read: bool) -> bool {
+        self.receive_from(now, has_read.then_some(Datagrams::Read))
+    }
+
+    #[inline]
+    fn receive_from(&mut self, now: Time, datagrams: Option<Datagrams>) -> bool {
+        let received = self.engine.serve_lanes() | datagrams.is_some_and(|from| self.take_datagrams(now, from));
         if received {
             self.on_traffic(now);
         }
         received
     }
 
-    fn read_socket(&mut self, now: Time) -> bool {
+    fn take_datagrams(&mut self, now: Time, from: Datagrams) -> bool {
         let Self { engine, cm, tx, rx, strict, wire_busy_until, .. } = self;
         let mut dispatch = RxDispatch::new(now, engine, cm, tx, strict);
-        let datagrams = rx.receive(|route, packet| {
+        let deliver = |route: &Route, packet: &Packet<'_>| {
             // The connection manager uses UDP even if the connection does not.
             if packet.headers.dest_qp != ferroce_wire::cm::QP {
                 *wire_busy_until = (now + WIRE_STAYS_BUSY).max(*wire_busy_until);
             }
             dispatch.take(route, packet);
-        });
-        self.is_socket_ready &= datagrams > 0;
-        datagrams > 0
+        };
+        match from {
+            Datagrams::Read => rx.take_read(deliver) > 0,
+            Datagrams::InSocket => {
+                let count = rx.receive(deliver);
+                self.is_socket_ready &= count > 0;
+                count > 0
+            }
+        }
     }
 
     /// Deals with the other processes of the host, and with the interfaces.
@@ -127,9 +152,16 @@ impl<'a> RxDispatch<'a> {
             Kind::ReadRequest => self.read_pending = true,
             Kind::Acknowledge | Kind::AtomicAcknowledge | Kind::ReadResponse | Kind::Cnp => {}
             // Without a fence a later request may overtake a READ. On a NIC that is rare, and a batch would make it the rule.
-            _ if std::mem::take(&mut self.read_pending) => _ = burst(self.engine, self.tx, self.now),
+            _ if std::mem::take(&mut self.read_pending) => self.answer_reads(),
             _ => {}
         }
         self.engine.handle_packet(self.now, route, packet);
+    }
+
+    #[inline(never)]
+    fn answer_reads(&mut self) {
+        for _ in 0..BURSTS_FOR_READS {
+            burst(self.engine, self.tx, self.now);
+        }
     }
 }

@@ -13,8 +13,13 @@ pub(crate) struct Descriptors {
     pub(crate) doorbell: Option<RawFd>,
 }
 
-/// A device, as far as it matters for who runs it and when. All of this is called under its lock.
+/// A device, as far as it matters for who runs it and when. All that takes `self` is called under its lock.
 pub(crate) trait Driven: Send + 'static {
+    /// Packets that are ready for the kernel.
+    type Posted;
+    /// What reads the socket.
+    type Reader: Send + Sync;
+
     fn descriptors(&self) -> Descriptors;
 
     /// Whether [`receive`](Self::receive) reads the socket unasked. If not, someone has to watch it.
@@ -28,6 +33,15 @@ pub(crate) trait Driven: Send + 'static {
     /// Serves the lanes and reads the socket once, and tells whether that brought anything.
     fn receive(&mut self, now: Time) -> bool;
 
+    fn reader(&self) -> Self::Reader;
+
+    /// Reads the socket once, and tells whether that brought anything, so that [`receive_read`](Self::receive_read) has
+    /// to follow.
+    fn read_ahead(reader: &Self::Reader) -> bool;
+
+    /// Serves the lanes and takes what has been read ahead, and tells whether that brought anything.
+    fn receive_read(&mut self, now: Time, has_read: bool) -> bool;
+
     /// Serves the lanes that are ready, unless pollers do.
     fn serve_lanes(&mut self);
 
@@ -37,11 +51,18 @@ pub(crate) trait Driven: Send + 'static {
     /// When a timer is next due.
     fn deadline(&self) -> Time;
 
-    /// Runs the timers, after a [`receive`](Self::receive) that brought something or did not.
-    fn expire(&mut self, now: Time, received: bool);
+    /// Runs the timers that are due.
+    fn expire(&mut self, now: Time);
 
-    /// Sends a burst of what is due, and delivers events. Returns how many packets that were.
-    fn transmit(&mut self, now: Time) -> usize;
+    /// Prepares a burst of what is due, and delivers events. Returns how many packets that were, and any that are yet to
+    /// be sent.
+    fn transmit(&mut self, now: Time) -> (usize, Option<Self::Posted>);
+
+    /// Makes the system calls, which take most of a packet's time. False if a [`flush`](Self::flush) has to follow.
+    fn send(posted: Self::Posted) -> bool;
+
+    /// Deals with the packets that the kernel has refused.
+    fn flush(&mut self);
 
     /// Whether [`transmit`](Self::transmit) should be called again at once.
     fn has_backlog(&self) -> bool;

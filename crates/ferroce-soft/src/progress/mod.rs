@@ -54,6 +54,13 @@ const GIVE_WAY: Duration = Duration::from_micros(100);
 /// How long the thread stays unparked after a CQ is armed, which says that the program may sleep.
 const UNPARKED_AFTER_ARMING: Duration = Duration::from_millis(20);
 
+/// How often a program's thread tries the lock before it sleeps: for some tens of microseconds, which is longer than
+/// the lock is held for packets, and about what a sleep costs.
+const SPINS: u32 = if cfg!(loom) { 0 } else { 200 };
+
+/// After this many packets a program's thread returns, or reads the socket, and leaves the rest for later.
+const TURN: usize = 128;
+
 struct State<N> {
     nic: N,
     /// When the background thread will next look at the timers unasked.
@@ -66,10 +73,13 @@ struct State<N> {
 }
 
 /// A device that threads share.
-pub(crate) struct Shared<N> {
+pub(crate) struct Shared<N: Driven> {
     state: Mutex<State<N>>,
+    reader: N::Reader,
     /// How many threads wait for the lock. Those that would take it again and again give way.
     queued: AtomicUsize,
+    /// Whether the background thread is among them. It answers the peers, so a busy program must not keep it out.
+    is_thread_waiting: std::sync::atomic::AtomicBool,
     /// Whether pollers should call [`poll`](Self::poll), since packets are expected.
     is_polled: AtomicBool,
     /// Changed only under the lock.
@@ -105,13 +115,35 @@ impl<N: Driven> Shared<N> {
     #[inline(always)]
     fn lock(&self) -> Result<MutexGuard<'_, State<N>>> {
         self.check_process()?;
-        self.state.try_lock().or_else(|_| self.queue_for_lock())
+        self.try_lock().map_or_else(|| self.queue_for_lock(SPINS), Ok)
+    }
+
+    #[inline(always)]
+    fn try_lock(&self) -> Option<MutexGuard<'_, State<N>>> {
+        (!self.is_thread_waiting.load(Relaxed)).then(|| self.state.try_lock().ok())?
+    }
+
+    /// For the background thread. That does not spin, since it may have taken the core of the lock's holder.
+    fn lock_first(&self) -> Result<MutexGuard<'_, State<N>>> {
+        self.state.try_lock().or_else(|_| {
+            self.is_thread_waiting.store(true, Relaxed);
+            let state = self.queue_for_lock(0);
+            self.is_thread_waiting.store(false, Relaxed);
+            state
+        })
     }
 
     #[cold]
-    fn queue_for_lock(&self) -> Result<MutexGuard<'_, State<N>>> {
+    fn queue_for_lock(&self, spins: u32) -> Result<MutexGuard<'_, State<N>>> {
         self.queued.fetch_add(1, Relaxed);
-        let state = self.state.lock();
+        let spin = |_| {
+            (0..4).for_each(|_| std::hint::spin_loop());
+            if self.is_thread_waiting.load(Relaxed) {
+                yield_now();
+            }
+            self.try_lock()
+        };
+        let state = (0..spins).find_map(spin).map_or_else(|| self.state.lock(), Ok);
         self.queued.fetch_sub(1, Relaxed);
         state.map_err(|_| broken())
     }
@@ -173,7 +205,7 @@ impl<N: Driven> Shared<N> {
         let now = clock();
         self.activity.on_call(now);
         let outcome = call(&mut state.nic, now);
-        self.transmit(&mut state, now, false);
+        self.transmit(state, now, false);
         Ok(outcome)
     }
 
@@ -181,9 +213,12 @@ impl<N: Driven> Shared<N> {
     #[inline]
     pub(crate) fn poll(&self) -> Result<()> {
         let _in_call = InCall::enter()?;
+        // A device that has been abandoned must not touch its descriptors.
+        let has_read = !self.stop.load(Relaxed) && N::read_ahead(&self.reader);
         let mut state = match (self.queued.load(Relaxed) == 0).then(|| self.state.try_lock()) {
             Some(Ok(state)) => state,
             Some(Err(TryLockError::Poisoned(_))) => return Err(broken()),
+            _ if has_read => self.queue_for_lock(SPINS)?,
             _ => {
                 // Whoever has the lock or waits for it may be waiting for this core too.
                 yield_now();
@@ -192,42 +227,56 @@ impl<N: Driven> Shared<N> {
         };
         let now = clock();
         self.activity.on_poll(now);
-        let received = state.nic.receive(now);
-        state.nic.expire(now, received);
-        self.transmit(&mut state, now, received);
+        let received = state.nic.receive_read(now, has_read);
+        state.nic.expire(now);
         self.assign_socket(&mut state, now);
-
-        // A thread that wakes to an empty socket never leaves the kernel, so it has to be asked to park.
-        if received && !self.parked.load(Relaxed) && now >= state.unparked_until && self.activity.is_review_due(now) {
-            self.wake(&mut state);
+        if received {
+            state.last_work = now;
         }
         let is_idle = (YIELD_AFTER..YIELD_UNTIL).contains(&(now - state.last_work));
-        drop(state);
-        if is_idle {
+        // A thread that wakes to an empty socket never leaves the kernel, so it has to be asked to park.
+        let may_park =
+            received && !self.parked.load(Relaxed) && now >= state.unparked_until && self.activity.is_review_due(now);
+        if self.transmit(state, now, may_park) == 0 && is_idle {
             yield_now();
         }
         Ok(())
     }
 
-    /// Ends a program thread's turn at the device, and leaves the rest to the background thread.
+    /// Ends a program thread's turn at the device, and returns how many packets it sent. The background thread is woken
+    /// for the rest, or if it `is_needed`.
     #[inline]
-    fn transmit(&self, state: &mut State<N>, now: Time, received: bool) {
-        let sent = state.nic.transmit(now);
-        // After a reply and its ACK the clock is not worth reading: this is the path of a ping-pong.
-        let now = if sent > 2 { clock() } else { now };
-        if sent > 0 || received {
-            state.last_work = now;
-        }
-        self.activity.on_return(now);
-        if !self.parked.load(Relaxed) && (state.nic.has_backlog() || state.nic.deadline() + TICK < state.next_look) {
-            self.wake(state);
+    fn transmit<'a>(&'a self, mut state: MutexGuard<'a, State<N>>, mut now: Time, is_needed: bool) -> usize {
+        let mut total = 0;
+        loop {
+            let (sent, posted) = state.nic.transmit(now);
+            total += sent;
+            if sent > 0 {
+                state.last_work = now;
+            }
+            self.activity.on_return(now);
+            let goes_on = posted.is_some() && sent > 0 && total < TURN && state.nic.has_backlog();
+            let has_work = || state.nic.has_backlog() || state.nic.deadline() + TICK < state.next_look;
+            let wakes = !goes_on
+                && (is_needed || !self.parked.load(Relaxed) && has_work())
+                && std::mem::take(&mut state.next_look) != Time::default();
+            drop(state);
+            self.send(posted);
+            if wakes {
+                // An eventfd that cannot be written is readable already.
+                _ = self.waker.wake();
+            }
+            // If the device has stopped, the next call says so.
+            let Some(Ok(again)) = goes_on.then(|| self.lock()) else { return total };
+            (state, now) = (again, clock());
         }
     }
 
-    fn wake(&self, state: &mut State<N>) {
-        if std::mem::take(&mut state.next_look) != Time::default() {
-            // An eventfd that cannot be written is readable already.
-            _ = self.waker.wake();
+    /// The caller must not hold the lock.
+    #[inline]
+    fn send(&self, posted: Option<N::Posted>) {
+        if posted.is_some_and(|posted| !N::send(posted)) {
+            _ = self.lock().map(|mut state| state.nic.flush());
         }
     }
 
@@ -245,10 +294,8 @@ impl<N: Driven> Shared<N> {
             state.nic.serve_lanes();
         }
         self.activity.on_call(now);
-        self.transmit(&mut state, now, false);
-        if state.nic.is_socket_ready() {
-            self.wake(&mut state);
-        }
+        let is_socket_ready = state.nic.is_socket_ready();
+        self.transmit(state, now, is_socket_ready);
         Ok(outcome)
     }
 

@@ -72,6 +72,7 @@ impl<N: Driven> Running<N> {
         let start = Time::default();
         let is_polled = nic.polls_socket(start).into();
         let shared = Arc::new(Shared {
+            reader: nic.reader(),
             state: Mutex::new(State {
                 nic,
                 next_look: start,
@@ -80,6 +81,7 @@ impl<N: Driven> Running<N> {
                 is_socket_watched: true,
             }),
             queued: 0.into(),
+            is_thread_waiting: false.into(),
             is_polled,
             parked: false.into(),
             stop: false.into(),

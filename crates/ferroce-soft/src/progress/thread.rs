@@ -46,7 +46,7 @@ pub(super) fn spawn(shared: Arc<Shared<impl Driven>>, poll: Poll) -> io::Result<
     })
 }
 
-struct Worker<N> {
+struct Worker<N: Driven> {
     shared: Arc<Shared<N>>,
     poll: Poll,
     parked_at: Time,
@@ -76,7 +76,7 @@ impl<N: Driven> Worker<N> {
                 continue;
             }
 
-            let mut state = shared.lock()?;
+            let mut state = shared.lock_first()?;
             if has_failed || woken >= next_check {
                 next_check = woken + DESCRIPTOR_CHECKS;
                 if has_failed || !shared.has_descriptors(&state, self.poll.registry()) {
@@ -95,13 +95,22 @@ impl<N: Driven> Worker<N> {
             }
             self.reconsider(&mut state, is_steady);
             // Even a stream without end must let the control descriptor be looked at.
-            let (mut is_busy, until) = (self.step(&mut state), clock() + TICK);
-            while is_busy && clock() < until {
-                drop(state);
-                shared.give_way();
-                state = shared.lock()?;
-                is_busy = self.step(&mut state);
-            }
+            let until = clock() + TICK;
+            let mut is_busy = loop {
+                let (is_busy, posted) = self.step(&mut state);
+                let goes_on = is_busy && clock() < until;
+                if goes_on || posted.is_some() {
+                    drop(state);
+                    shared.send(posted);
+                    shared.give_way();
+                    state = shared.lock_first()?;
+                }
+                if !goes_on {
+                    // Meanwhile a program's thread may have left work, and found us awake.
+                    let has_work = state.nic.has_backlog() || state.nic.is_socket_ready();
+                    break is_busy || has_work && !shared.parked.load(Relaxed);
+                }
+            };
 
             let (now, is_parked) = (clock(), shared.parked.load(Relaxed));
             shared.assign_socket(&mut state, now);
@@ -139,15 +148,16 @@ impl<N: Driven> Worker<N> {
     }
 
     /// One round of the device's work. True if there may be more that no poller will do.
-    fn step(&mut self, state: &mut State<N>) -> bool {
+    fn step(&mut self, state: &mut State<N>) -> (bool, Option<N::Posted>) {
         let now = clock();
         let received = state.nic.receive(now);
-        state.nic.expire(now, received);
-        let worked = state.nic.transmit(now) > 0 || received;
+        state.nic.expire(now);
+        let (sent, posted) = state.nic.transmit(now);
+        let worked = sent > 0 || received;
         if state.nic.take_poll_activity() {
             self.shared.activity.on_return(now);
         }
         let lingers = self.linger.goes_on(now, worked, self.shared.activity.is_passive(now));
-        (received || lingers || state.nic.has_backlog()) && !self.shared.parked.load(Relaxed)
+        ((received || lingers || state.nic.has_backlog()) && !self.shared.parked.load(Relaxed), posted)
     }
 }

@@ -11,12 +11,10 @@ use super::envelope::{Envelope, LOCAL_GROUP};
 use super::groups::Groups;
 use super::is_response;
 use super::pseudo_header::PseudoHeaderCache;
+use super::reader::is_possible;
 use super::sys::Incoming;
 use crate::host::{Forwarded, Host, Message};
 use crate::wire::{PROBE_QP, Wire};
-
-/// No batch is longer, so ferroce sends no IP ID from this one up.
-const OWN_IP_IDS: u16 = 128;
 
 /// Packets that never reached the engine, by cause.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -100,22 +98,30 @@ pub(super) struct Dispatcher {
 
 impl Dispatcher {
     #[inline]
-    pub(super) fn on_datagram(&mut self, datagram: &Incoming<'_>, deliver: &mut impl FnMut(&Route, &Packet<'_>)) {
+    pub(super) fn on_datagram(
+        &mut self,
+        datagram: &Incoming<'_>,
+        is_checked: bool,
+        deliver: &mut impl FnMut(&Route, &Packet<'_>),
+    ) {
         let route = &datagram.route;
-        let source = SocketAddr::new(route.source, datagram.source_port);
+        let source = SocketAddr::new(route.source, route.source_port);
         let is_from_us = source == self.wire.ourselves();
         let is_looped = route.destination == LOCAL_GROUP && route.source == Ipv4Addr::LOCALHOST;
         let ports = &self.wire.udp_ports;
         // Every port gets the same copy of a multicast packet, with one ICRC.
         let (from, to) = if is_looped { (ports.shared, ports.shared) } else { (source.port(), ports.own()) };
-        let pseudo_header = *self.pseudo_headers.get((route.source, from).into(), (route.destination, to).into());
+        let ends = ((route.source, from).into(), (route.destination, to).into());
+        let pseudo_header = (!is_checked || is_looped).then(|| *self.pseudo_headers.get(ends.0, ends.1));
 
         for (place, bytes) in packets(datagram) {
             let looped = if is_looped { Envelope::open(bytes) } else { None };
             let looped = looped.filter(|(route, _)| self.gate.believes(route, is_from_us));
             let (route, bytes) = looped.as_ref().map_or((route, bytes), |(route, bytes)| (route, *bytes));
 
-            if !pseudo_header.verify_expecting(place, bytes).is_some_and(|ip_id| !is_from_us || ip_id < OWN_IP_IDS) {
+            if let Some(pseudo_header) = &pseudo_header
+                && !pseudo_header.verify_expecting(place, bytes).is_some_and(|id| is_possible(id, source, &self.wire))
+            {
                 self.gate.drops.icrc += 1;
                 continue;
             }

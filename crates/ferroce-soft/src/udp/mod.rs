@@ -1,4 +1,4 @@
-//! The link that carries RoCE v2 packets through one unprivileged UDP socket.
+//! The link that carries RoCE v2 packets through unprivileged UDP sockets.
 //!
 //! Nothing here blocks once it is open, and nothing has a thread. The caller watches two descriptors:
 //!
@@ -7,16 +7,24 @@
 //! | [`Rx::socket_fd`] | [`Rx::receive`], until it returns 0 |
 //! | [`Rx::control_fd`] | [`Rx::service`], and then [`Tx::flush`](crate::link::Tx::flush) |
 
+mod batch;
 mod bind;
 mod dispatch;
 mod envelope;
 mod filter;
 mod groups;
 mod gso;
+mod outbox;
 mod pseudo_header;
+mod queues;
+mod reader;
+mod refusals;
 mod rx;
 mod socket;
+mod sources;
+mod splice;
 mod sys;
+mod zero_copy;
 
 use std::sync::{Arc, Mutex};
 
@@ -27,7 +35,10 @@ use crate::Config;
 use crate::wire::{Alarm, Ports, Wire};
 pub use dispatch::Drops;
 pub(crate) use gso::GsoSender;
+pub(crate) use queues::Posted;
+pub(crate) use reader::Reader;
 pub use rx::{Notice, Rx};
+pub(crate) use zero_copy::Ask;
 
 /// Joins the processes on the configured UDP port, and returns the two halves of the link.
 pub(crate) fn open(config: &Config) -> Result<(GsoSender, Rx)> {
@@ -42,7 +53,7 @@ pub(crate) fn open(config: &Config) -> Result<(GsoSender, Rx)> {
     });
     let offload = config.offload && socket::enable_offload(&wire.socket);
     let rx = Rx::new(config, wire.clone())?;
-    Ok((GsoSender::new(wire, offload), rx))
+    Ok((GsoSender::new(wire, rx.slot(), offload), rx))
 }
 
 /// Whether packets of this kind go from a responder to a requester.

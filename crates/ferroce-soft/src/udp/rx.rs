@@ -19,8 +19,8 @@ use super::bind::bind;
 use super::dispatch::{Dispatcher, Drops, Gate};
 use super::groups::Groups;
 use super::pseudo_header::PseudoHeaderCache;
-use super::sys::{self, Inbox};
-use super::{filter, socket};
+use super::reader::Reader;
+use super::{filter, socket, sys};
 use crate::fork::Guarded;
 use crate::host::{Claim, FIRST_TOKEN, Host, MAX_MESSAGE, Message, Topic};
 use crate::net::{Watch, rescan};
@@ -60,7 +60,7 @@ pub enum Notice<'a> {
 /// Brings packets and news.
 pub struct Rx {
     config: Config,
-    inbox: Inbox,
+    reader: Arc<Reader>,
     dispatcher: Dispatcher,
     control: Guarded<Poll>,
     events: Events,
@@ -92,7 +92,7 @@ impl Rx {
         let events = Events::with_capacity(EVENTS);
         let mut rx = Self {
             config: config.clone(),
-            inbox: Inbox::new(),
+            reader: Arc::new(Reader::new(dispatcher.wire.clone())),
             dispatcher,
             control,
             events,
@@ -119,11 +119,17 @@ impl Rx {
     /// `deliver` gets each packet that is intact, admitted and for this process.
     #[inline]
     pub fn receive(&mut self, mut deliver: impl FnMut(&Route, &Packet<'_>)) -> usize {
-        let count = self.inbox.fill(&self.dispatcher.wire.socket);
-        for datagram in self.inbox.datagrams() {
-            self.dispatcher.on_datagram(&datagram, &mut deliver);
-        }
-        count
+        self.reader.read(|datagram, is_checked| self.dispatcher.on_datagram(datagram, is_checked, &mut deliver))
+    }
+
+    /// The same, for what [`Reader::read_ahead`] has brought.
+    #[inline]
+    pub(crate) fn take_read(&mut self, mut deliver: impl FnMut(&Route, &Packet<'_>)) -> usize {
+        self.reader.take_waiting(|datagram, is_checked| self.dispatcher.on_datagram(datagram, is_checked, &mut deliver))
+    }
+
+    pub(crate) fn reader(&self) -> &Arc<Reader> {
+        &self.reader
     }
 
     fn drain(&mut self, mut deliver: impl FnMut(&Route, &Packet<'_>)) {
@@ -191,9 +197,9 @@ impl Rx {
         Ok(())
     }
 
-    /// Whether received routes have their hop limit and traffic class, as at first. They cost time with every datagram.
-    pub fn report_ip_header(&self, wanted: bool) -> Result<()> {
-        socket::report_ip_header(&self.dispatcher.wire.socket, wanted)
+    /// Whether received routes have their hop limit and traffic class, as at first. Each costs time with every datagram.
+    pub fn report_ip_header(&self, hop_limit: bool, traffic_class: bool) -> Result<()> {
+        socket::report_ip_header(&self.dispatcher.wire.socket, hop_limit, traffic_class)
             .map_err(|error| Error::os("cannot set up the UDP socket", &error))
     }
 

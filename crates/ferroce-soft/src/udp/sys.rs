@@ -99,7 +99,7 @@ fn name(address: IpAddr, port: u16) -> Name {
 
 /// A datagram to send, or a GSO batch of them.
 pub(super) struct Outgoing<'a> {
-    bytes: &'a [u8],
+    pub(super) bytes: &'a [u8],
     to: Name,
     control: Control,
 }
@@ -124,10 +124,21 @@ impl<'a> Outgoing<'a> {
                 control.push(level, kind, &[&c_int::from(value).to_ne_bytes()]);
             }
         }
+        Self::with(control, (route.destination, port), bytes, segment)
+    }
+
+    /// For a socket that has been set up for the route.
+    #[inline]
+    pub(super) fn bare(destination: (IpAddr, u16), bytes: &'a [u8], segment: Option<u16>) -> Self {
+        Self::with(Control::EMPTY, destination, bytes, segment)
+    }
+
+    #[inline(always)]
+    fn with(mut control: Control, (address, port): (IpAddr, u16), bytes: &'a [u8], segment: Option<u16>) -> Self {
         if let Some(segment) = segment {
             control.push(SOL_UDP, libc::UDP_SEGMENT, &[&segment.to_ne_bytes()]);
         }
-        Self { bytes, to: name(route.destination, port), control }
+        Self { bytes, to: name(address, port), control }
     }
 }
 
@@ -163,6 +174,16 @@ pub(super) fn send(socket: &Socket, batch: &[Outgoing<'_>]) -> io::Result<usize>
     Ok(nix::Error::result(sent)? as usize)
 }
 
+/// Begins a datagram with its addresses and options. The bytes that the socket is given next end it.
+pub(super) fn send_head(socket: &Socket, Outgoing { to, control, .. }: &Outgoing<'_>) -> io::Result<()> {
+    let empty = &mut iovec { iov_base: std::ptr::null_mut(), iov_len: 0 };
+    let control = std::ptr::slice_from_raw_parts_mut(control.bytes.as_ptr().cast_mut(), control.len);
+    let header = header(to.as_ptr() as _, to.len() as _, empty, control).msg_hdr;
+    // SAFETY: the header points at `to`, `control` and `empty`, which outlive the call and which it only reads.
+    let sent = unsafe { libc::syscall(libc::SYS_sendmsg, socket.as_raw_fd(), &raw const header, libc::MSG_MORE) };
+    Ok(nix::Error::result(sent).map(drop)?)
+}
+
 fn header(name: *mut libc::c_void, name_len: libc::socklen_t, vector: &mut iovec, control: *mut [u8]) -> mmsghdr {
     // SAFETY: zeros are a valid `mmsghdr`.
     let mut header: mmsghdr = unsafe { mem::zeroed() };
@@ -176,7 +197,6 @@ fn header(name: *mut libc::c_void, name_len: libc::socklen_t, vector: &mut iovec
 /// A datagram as it was received, or a GSO batch of them.
 pub(super) struct Incoming<'a> {
     pub(super) route: Route,
-    pub(super) source_port: u16,
     pub(super) bytes: &'a [u8],
     /// The length of each packet but the last. Never zero.
     pub(super) segment: usize,
@@ -187,6 +207,8 @@ struct Slot {
     len: usize,
     name: Name,
     control: Control,
+    /// What those two say: the route and the length of a packet.
+    decoded: Option<(Route, usize)>,
 }
 
 /// The buffers that the socket is read into.
@@ -199,7 +221,8 @@ pub(super) struct Inbox {
 
 impl Inbox {
     pub(super) fn new() -> Self {
-        let slot = |_| Slot { bytes: vec![0; DATAGRAM_BYTES], len: 0, name: [0; _], control: Control::EMPTY };
+        let slot =
+            |_| Slot { bytes: vec![0; DATAGRAM_BYTES], len: 0, name: [0; _], control: Control::EMPTY, decoded: None };
         Self { slots: Box::new(std::array::from_fn(slot)), filled: 0, streak: 0 }
     }
 
@@ -232,18 +255,22 @@ impl Inbox {
         self.streak = if self.filled == 0 { 0 } else { self.streak.saturating_add(1) };
         for (slot, header) in self.slots.iter_mut().zip(&headers[..self.filled]) {
             (slot.len, slot.control.len) = (header.msg_len as usize, header.msg_hdr.msg_controllen as _);
+            slot.decoded = slot.decode();
         }
         self.filled
     }
 
     /// What the last [`fill`](Self::fill) brought.
+    #[inline]
     pub(super) fn datagrams(&self) -> impl Iterator<Item = Incoming<'_>> {
-        self.slots[..self.filled].iter().filter_map(Slot::decode)
+        self.slots[..self.filled].iter().filter_map(|slot| {
+            slot.decoded.map(|(route, segment)| Incoming { route, bytes: &slot.bytes[..slot.len], segment })
+        })
     }
 }
 
 impl Slot {
-    fn decode(&self) -> Option<Incoming<'_>> {
+    fn decode(&self) -> Option<(Route, usize)> {
         let source = match c_int::from(u16::from_ne_bytes(field(&self.name, 0)?)) {
             libc::AF_INET => IpAddr::from(field::<4>(&self.name, 4)?),
             _ => IpAddr::from(field::<16>(&self.name, 8)?).to_canonical(),
@@ -268,8 +295,8 @@ impl Slot {
                 _ => {}
             }
         }
-        let source_port = u16::from_be_bytes(field(&self.name, 2)?);
-        Some(Incoming { route, source_port, bytes: &self.bytes[..self.len], segment: segment.max(1) })
+        route.source_port = u16::from_be_bytes(field(&self.name, 2)?);
+        Some((route, segment.max(1)))
     }
 }
 

@@ -5,7 +5,7 @@ use std::time::Duration;
 use ferroce_engine::Time;
 
 use super::kernel::{SOCKET, kernel, spend};
-use crate::progress::{Descriptors, Driven};
+use crate::progress::{Descriptors, Driven, TURN};
 
 /// How long a round of work takes. A thread that lingers would spin for ever if it took no time.
 const ROUND: Duration = Duration::from_micros(50);
@@ -29,6 +29,9 @@ fn take_one(waiting: &mut u32) -> bool {
 }
 
 impl Driven for Nic {
+    type Posted = ();
+    type Reader = ();
+
     fn descriptors(&self) -> Descriptors {
         Descriptors { socket: SOCKET, control: SOCKET + 1, doorbell: None }
     }
@@ -54,6 +57,18 @@ impl Driven for Nic {
         take_one(&mut kernel.in_lane) || by_socket
     }
 
+    fn reader(&self) {}
+
+    fn read_ahead((): &()) -> bool {
+        take_one(&mut kernel().in_socket)
+    }
+
+    fn receive_read(&mut self, _: Time, has_read: bool) -> bool {
+        let mut kernel = kernel();
+        spend(ROUND);
+        take_one(&mut kernel.in_lane) || has_read
+    }
+
     fn serve_lanes(&mut self) {
         kernel().in_lane = 0;
     }
@@ -64,13 +79,20 @@ impl Driven for Nic {
         self.timer
     }
 
-    fn expire(&mut self, _: Time, _: bool) {}
+    fn expire(&mut self, _: Time) {}
 
-    fn transmit(&mut self, _: Time) -> usize {
+    fn transmit(&mut self, _: Time) -> (usize, Option<()>) {
         let sent = self.backlog.min(1);
         self.backlog -= sent;
-        sent
+        // As many as end a program thread's turn.
+        (sent * TURN, (sent > 0).then_some(()))
     }
+
+    fn send((): ()) -> bool {
+        true
+    }
+
+    fn flush(&mut self) {}
 
     fn has_backlog(&self) -> bool {
         self.backlog > 0
