@@ -283,7 +283,11 @@ impl Qp {
     /// A lost last packet, ACK or NAK has no successor to reveal it, and the timeout is far off.
     pub(super) fn on_probe_timeout<M>(&mut self, device: &mut Device<M>) {
         let is_lossy = self.path.is_some_and(|path| device.paths.probe_delay(path, device.now, None).is_some());
-        if !is_lossy && self.tail_probe_delay(device).is_some() {
+        if let Some(delay) = self.tail_probe_delay(device).filter(|_| !is_lossy) {
+            // Round trips grow as a burst fills the queues, and may have earned a longer wait by now.
+            if let Some(due) = self.requester.timed.map(|(_, sent)| sent + delay).filter(|&due| due > device.now) {
+                return self.timers.set(Timer::Probe, due);
+            }
             (self.requester.tail_probes, self.requester.is_tail_probe_due) = (self.requester.tail_probes + 1, true);
             self.start_probe_timer(device, None);
         } else if !self.repair_after_silence(device) {

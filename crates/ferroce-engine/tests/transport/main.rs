@@ -5,6 +5,7 @@
 mod acknowledgements;
 mod arbitrary;
 mod atomics;
+mod batches;
 mod completion_queues;
 mod congestion;
 mod datagrams;
@@ -17,6 +18,7 @@ mod lanes;
 mod messages;
 mod model;
 mod posting;
+mod probes;
 mod reads;
 mod recovery;
 mod selective;

@@ -41,10 +41,11 @@ fn a_nak_acknowledges_what_came_before() {
 fn a_lost_last_packet_or_ack_is_sent_again_after_the_timeout() {
     for from in [A, B] {
         let mut p = Pair::new(RC);
-        p.lose(from, [0]);
+        // Both tail probes, or their ACKs, are lost too.
+        p.lose(from, 0..3);
         p.a.post(1, Write(p.b.remote(0)), 0, 4);
         p.run();
-        assert_eq!((p.gaps(), p.a.sent()), (vec![TIMEOUT], succeeded([1])));
+        assert_eq!((p.gaps().iter().sum(), p.a.sent()), (TIMEOUT, succeeded([1])));
         assert_eq!(p.b.ram.stores(), [(0, 4)], "a register must be written once");
         assert_eq!(p.a.counters().local_ack_timeout_err, 1);
     }
@@ -97,7 +98,8 @@ fn a_silent_peer_gets_retry_cnt_more_tries() {
         assert_eq!(p.a.sent(), []);
         p.run_for(LATENCY);
         assert_eq!((p.a.sent(), p.a.state()), (vec![(1, RetryExceeded)], QpState::Error));
-        assert_eq!(p.psns(A), vec![0; usize::from(retry_cnt) + 1]);
+        let tail_probes = if retry_cnt == 0 { 0 } else { 2 };
+        assert_eq!(p.psns(A), vec![0; usize::from(retry_cnt) + 1 + tail_probes]);
         p.a.assert_explains(&format!("in {} tr", retry_cnt + 1));
     }
 }
@@ -126,7 +128,7 @@ fn after_one_loss_the_next_is_probed_for_early_without_using_up_retries() {
 fn progress_restores_the_retry_count() {
     let mut p = Pair::new(Setup { retry_cnt: 1, ..RC });
     for wr_id in 0..5 {
-        p.lose(A, [0]);
+        p.lose(A, 0..3);
         p.a.post(wr_id, Write(p.b.remote(0)), 0, 8);
         p.run_for(Duration::from_secs(2));
     }

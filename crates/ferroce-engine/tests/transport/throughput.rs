@@ -109,7 +109,7 @@ fn a_thousand_qps_get_the_bandwidth_of_one_and_lose_nothing() {
 }
 
 #[test]
-fn of_lone_messages_on_a_lossy_path_only_the_first_lost_waits_for_the_timeout() {
+fn no_lone_message_on_a_lossy_path_waits_for_the_timeout() {
     let (mut p, mut random) = (Pair::new(RC), StdRng::seed_from_u64(1));
     p.fate = Box::new(move |_| Vec::from_iter((!random.random_bool(0.01)).then_some(LATENCY)));
     for wr_id in 0..3000 {
@@ -120,7 +120,7 @@ fn of_lone_messages_on_a_lossy_path_only_the_first_lost_waits_for_the_timeout() 
         p.run_for(Duration::from_millis(2));
     }
     assert!(p.a.counters().retransmitted_pkts > 30);
-    assert_eq!(p.a.counters().local_ack_timeout_err, 1);
+    assert_eq!(p.a.counters().local_ack_timeout_err, 0);
 }
 
 /// As with many spinning processes on few cores: now and then nothing moves for several time slices.

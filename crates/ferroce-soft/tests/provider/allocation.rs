@@ -17,11 +17,9 @@ fn posting_polling_and_the_transport_allocate_nothing() {
 fn allocates_nothing(link: &str) {
     let pair = Pair::new(1 << 16, &[("link", link)]);
     let Pair { a, b, .. } = &pair;
-    if link != "udp" {
-        // A QP's first request opens its lane, and its first READ the stream of responses.
-        pair.post(a, 0, SendOp::Read(b.remote(0)), a.sge(0, 1));
-        pair.expect(a, 0);
-    }
+    // A QP's first request opens its socket or its lane, and its first READ the stream of responses.
+    pair.post(a, 0, SendOp::Read(b.remote(0)), a.sge(0, 1));
+    pair.expect(a, 0);
     let before = allocations::count();
     assert!(before > 0);
     for round in 0..300 {

@@ -51,22 +51,27 @@ fn packets_of_every_length_arrive_with_their_route() {
     let lengths = [0, 1, 2, 3, 4, 4096, 4096, 4095, 255, 256, 256, 7, 7, 7];
     let payloads = lengths.map(|len| &bytes[..len]);
     for offload in ["on", "off"] {
-        let mut nodes = nodes(&config(&[("offload", offload)]), 2);
+        let config = config(&[("offload", offload)]);
+        let mut nodes = nodes(&config, 2);
         let ends =
             [(HERE, HERE), (HERE, [127, 0, 0, 9].into()), (Ipv6Addr::LOCALHOST.into(), Ipv6Addr::LOCALHOST.into())];
-        for (source, destination) in ends {
+        // With a source port, a socket of its own sends.
+        for ((source, destination), source_port) in ends.into_iter().flat_map(|ends| [(ends, 0), (ends, 0xd400)]) {
             if nodes[0].rx.port().entry_of(source).is_none() {
                 eprintln!("skipped {source}: this host does not have it");
                 continue;
             }
             let (route, qp) = (
-                Route { source, destination, ifindex: 1, traffic_class: 0x6a, hop_limit: 7, source_port: 0 },
+                Route { source, destination, ifindex: 1, traffic_class: 0x6a, hop_limit: 7, source_port },
                 nodes[1].qp(),
             );
             nodes[1].got.clear();
             nodes[0].send(&route, qp, &payloads);
             run_until(&mut nodes, |nodes| nodes[1].got.len() == payloads.len());
             assert_eq!(nodes[1].payloads(), payloads);
+            let seen = nodes[1].got[0].0.source_port;
+            assert!(if source_port == 0 { seen == config.port } else { seen >= 0xc000 && seen != config.port });
+            let route = Route { source_port: seen, ..route };
             assert!(nodes[1].got.iter().all(|got| got.0 == route), "{:?}", nodes[1].got[0].0);
         }
         assert_eq!(nodes[1].rx.drops(), Drops::default());

@@ -111,7 +111,7 @@ fn only_the_process_with_net_talks_to_another_host() {
             nodes.iter().map(|node| node.got.len()).eq([2 * count, 2 * count, count])
                 && nodes[2].rx.drops().closed == count as u64
         });
-        assert_eq!(nodes[1].got.last().unwrap().0, Route { ifindex: outward.ifindex, ..inward });
+        assert_eq!(nodes[1].got.last().unwrap().0, Route { ifindex: outward.ifindex, source_port: 4791, ..inward });
     }
     assert_eq!(nodes[0].payloads(), [b"one", b"two"].repeat(3));
     assert_eq!(nodes[2].payloads(), [b"local"; 3]);
