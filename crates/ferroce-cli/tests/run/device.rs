@@ -125,7 +125,7 @@ fn lid_local_is_switched_by_the_same_words_inside_a_run_as_before_it() {
 #[test]
 fn a_profile_saved_by_powershell_is_read() {
     let sandbox = Sandbox::new();
-    let text = include_str!("../../../ferroce-soft/src/profile/soft-roce.txt");
+    let text = include_str!("soft-roce.txt");
     let utf16: Vec<u8> = format!("\u{feff}{text}").encode_utf16().flat_map(u16::to_le_bytes).collect();
     std::fs::write(sandbox.path("plain"), text).unwrap();
     std::fs::write(sandbox.path("wide"), utf16).unwrap();

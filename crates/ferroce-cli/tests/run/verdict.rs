@@ -44,7 +44,8 @@ fn a_finding_fails_the_run_if_its_kind_is_named() {
 
 #[test]
 fn every_documented_kind_can_be_named() {
-    let text = std::fs::read_to_string(concat!(env!("CARGO_MANIFEST_DIR"), "/../../docs/options.md")).unwrap();
+    // A link to docs/options.md, so that the packaged crate has it too.
+    let text = std::fs::read_to_string(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/run/options.txt")).unwrap();
     for (heading, kinds) in [("| Kind | Severity |", KINDS), ("| Kind | When |", STRICT_KINDS)] {
         let rows = text.lines().skip_while(|line| !line.starts_with(heading)).take_while(|line| !line.is_empty());
         let documented: BTreeSet<_> = rows.skip(2).filter_map(|row| row.split('`').nth(1)).collect();

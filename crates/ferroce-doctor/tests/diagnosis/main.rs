@@ -30,7 +30,8 @@ fn finding(report: &Report, code: Code) -> &Finding {
 
 #[test]
 fn the_manual_explains_every_code() {
-    let manual = std::fs::read_to_string(concat!(env!("CARGO_MANIFEST_DIR"), "/../../docs/options.md")).unwrap();
+    // A link to docs/options.md, so that the packaged crate has it too.
+    let manual = std::fs::read_to_string(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/diagnosis/options.txt")).unwrap();
     for code in Code::ALL {
         let name = serde_json::to_value(code).unwrap();
         assert!(manual.contains(&format!("`{}`", name.as_str().unwrap())), "docs/options.md lacks {name}");
