@@ -25,6 +25,7 @@
 
 #[cfg(feature = "cluster")]
 mod cluster;
+mod emulation;
 mod error;
 mod flows;
 mod network;
@@ -35,6 +36,7 @@ mod topology;
 
 #[cfg(feature = "cluster")]
 pub use cluster::{Cluster, RealTime, Scope, Task, VirtualTime};
+pub use emulation::{Delivery, Emulation, RoceFrame};
 pub use error::Error;
 pub use ferroce_provider::{Counters, Mtu};
 pub use ferroce_transport as transport;

@@ -15,6 +15,7 @@ use super::mounts;
 /// Has the number of hosts, and that of the NICs of each.
 const SIZE: &str = "size";
 
+#[derive(Clone)]
 pub(super) struct Cluster {
     directory: PathBuf,
     size: u8,
@@ -55,6 +56,18 @@ impl Cluster {
 
     pub(super) fn nics(&self, host: Host) -> impl Iterator<Item = Nic> + use<> {
         (0..self.nics).map(move |number| Nic(host, number))
+    }
+
+    /// The NICs that take a frame for this Ethernet address: the one that has it, or all for a group's.
+    pub(super) fn addressed_by(&self, mac: [u8; 6]) -> impl Iterator<Item = Nic> + use<> {
+        let (hosts, nics) = match Nic::with_mac(mac) {
+            Some(Nic(Host(host), number)) if host < self.size && number < self.nics => {
+                (host..host + 1, number..number + 1)
+            }
+            _ if mac[0] & 1 == 1 => (0..self.size, 0..self.nics),
+            _ => (0..0, 0..0),
+        };
+        hosts.flat_map(move |host| nics.clone().map(move |number| Nic(Host(host), number)))
     }
 
     /// The host with this name or address.

@@ -9,6 +9,7 @@ use ferroce_soft::findings::{self, Severity};
 use ferroce_soft::partition::{self, Partition};
 
 use super::directory::Cluster;
+use super::fabric::control::{self, Client, Request};
 use super::host::Host;
 use super::network::Switch;
 use super::{namespaces, privilege};
@@ -35,6 +36,17 @@ enum Fault {
     PortDown(Port),
     /// Bring it up again
     PortUp(Port),
+    /// Cut a link of the cluster's fabric, or all links of a switch
+    LinkDown(Links),
+    /// Mend them again
+    LinkUp(Links),
+}
+
+#[derive(clap::Args)]
+struct Links {
+    /// A link such as s0-s2, or a switch such as s2
+    #[arg(value_name = "LINK|SWITCH")]
+    name: String,
 }
 
 #[derive(clap::Args)]
@@ -50,6 +62,8 @@ pub(crate) fn main(Args { fault }: Args) -> Result<ExitCode> {
         Fault::Heal => change_partitions(None)?,
         Fault::PortDown(Port { device }) => change_port(&device, true)?,
         Fault::PortUp(Port { device }) => change_port(&device, false)?,
+        Fault::LinkDown(Links { name }) => change_links(name, false)?,
+        Fault::LinkUp(Links { name }) => change_links(name, true)?,
     };
     findings::record(Severity::Note, "fault", note);
     Ok(ExitCode::SUCCESS)
@@ -73,6 +87,17 @@ fn change_port(port: &str, is_down: bool) -> Result<String> {
     Ok(format!("the port of {port} is {}", if is_down { "down" } else { "up" }))
 }
 
+/// Returns what has been done.
+fn change_links(name: String, up: bool) -> Result<String> {
+    let cluster = Cluster::require("fault")?;
+    ensure!(
+        control::has_fabric(cluster.directory()),
+        "only a cluster that has a --fabric has links to cut; `ferroce fault partition` cuts hosts off in any"
+    );
+    let note = format!("{name} is {}", if up { "up" } else { "down" });
+    Client::connect(cluster.directory())?.ask(&Request::Link { name, up }).map(|_| note)
+}
+
 /// Cuts off `hosts`, or heals. Returns what has been done.
 fn change_partitions(hosts: Option<&str>) -> Result<String> {
     let cluster = Cluster::require("fault")?;
@@ -80,7 +105,12 @@ fn change_partitions(hosts: Option<&str>) -> Result<String> {
     let (switch, directory) = (Switch::enter(&cluster)?, cluster.directory());
     let _turn = File::open(directory).and_then(|file| file.lock().map(|()| file)).context("cannot lock the cluster")?;
     let rewire = |partitions: &[Partition]| {
-        sides(cluster.hosts(), partitions).into_iter().try_for_each(|(host, side)| switch.put(&cluster, host, side))
+        let mut sides = sides(cluster.hosts(), partitions).into_iter();
+        if control::has_fabric(directory) {
+            Client::connect(directory)?.ask(&Request::Sides(sides.map(|(_, side)| side).collect())).map(drop)
+        } else {
+            sides.try_for_each(|(host, side)| switch.put(&cluster, host, side))
+        }
     };
     let publish =
         |partitions: &[Partition]| partition::write(directory, partitions).context("cannot list the partitions");

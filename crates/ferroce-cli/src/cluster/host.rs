@@ -40,6 +40,11 @@ impl Nic {
         let [a, b, c, d] = self.address().octets();
         [0x02, 0xfe, a, b, c, d]
     }
+
+    pub(super) fn with_mac(mac: [u8; 6]) -> Option<Self> {
+        let [.., number, host] = mac;
+        Some(Self(Host(host.checked_sub(1)?), number)).filter(|nic| nic.mac() == mac)
+    }
 }
 
 impl fmt::Display for Host {

@@ -4,6 +4,7 @@ use std::fs;
 use std::hash::{BuildHasher, RandomState};
 use std::io::{Read, Write};
 use std::os::unix::net::UnixStream;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::Path;
 
 use anyhow::{Context, Result};
@@ -15,6 +16,7 @@ use nix::sys::wait::waitpid;
 use nix::unistd::{ForkResult, Pid, fork};
 
 use super::mounts;
+use crate::output;
 
 /// Dropping it ends every process of the cluster, and waits for that. Our own children must have been reaped.
 pub(super) struct Init {
@@ -26,17 +28,20 @@ pub(super) struct Init {
 impl Init {
     /// Our later children are in its namespace, and `/proc` shows that from now on. So it has no `self` for us.
     ///
+    /// It does `work`, where no signal from the cluster can reach it. If that fails, the cluster ends.
+    ///
     /// # Safety
     ///
     /// This process has only one thread.
-    pub(super) unsafe fn start() -> Result<Self> {
+    pub(super) unsafe fn start(work: impl FnOnce() -> Result<()>) -> Result<Self> {
         unshare(CloneFlags::CLONE_NEWPID).context("cannot make a PID namespace")?;
         let (mut ours, theirs) = UnixStream::pair()?;
         // SAFETY: no other thread can hold a lock.
         let ForkResult::Parent { child } = unsafe { fork() }.context("cannot start the cluster's first process")?
         else {
             drop(ours);
-            serve(theirs);
+            // A panic must not unwind into the parent's code.
+            _ = catch_unwind(AssertUnwindSafe(|| serve(theirs, work)));
             // SAFETY: it only ends the process. The exit handlers are the parent's to run.
             unsafe { libc::_exit(0) }
         };
@@ -59,8 +64,8 @@ impl Drop for Init {
     }
 }
 
-/// Mounts `/proc`, answers with an errno, and sleeps until the parent is gone.
-fn serve(mut lifeline: UnixStream) {
+/// Mounts `/proc`, answers with an errno, does `work`, and sleeps until the parent is gone.
+fn serve(mut lifeline: UnixStream, work: impl FnOnce() -> Result<()>) {
     // This works while we are stopped too. The lifeline covers a parent that has died already.
     _ = prctl::set_pdeathsig(Signal::SIGKILL);
     // SAFETY: it installs no handler. The kernel now reaps the orphans that we inherit.
@@ -68,7 +73,10 @@ fn serve(mut lifeline: UnixStream) {
     let mounted = mounts::new("proc", Path::new("/proc"), mounts::flags_like("/proc"), None);
     let errno = mounted.map(|()| scatter_pids()).err().map_or(0, |error| error.downcast().unwrap_or(Errno::EIO) as u8);
     if lifeline.write_all(&[errno]).is_ok() {
-        _ = lifeline.read_exact(&mut [0]);
+        match work() {
+            Ok(()) => _ = lifeline.read_exact(&mut [0]),
+            Err(error) => output::tell(format_args!("the cluster ends: {error:#}")),
+        }
     }
 }
 

@@ -18,6 +18,8 @@ pub(super) struct Interface<'a> {
     pub index: u32,
     pub name: &'a str,
     pub mtu: u32,
+    /// Whether it passes a GSO batch on whole. If not, the kernel cuts that into packets first.
+    pub gso: bool,
 }
 
 fn attribute(kind: u16, value: &[u8]) -> Vec<u8> {
@@ -43,7 +45,8 @@ fn link_kind(kind: &str, data: &[u8]) -> Vec<u8> {
 impl Interface<'_> {
     fn encode(&self) -> Vec<u8> {
         let name = attribute(libc::IFLA_IFNAME, &[self.name.as_bytes(), &[0]].concat());
-        [link(self.index, 0), name, attribute(libc::IFLA_MTU, &self.mtu.to_ne_bytes())].concat()
+        let segments = if self.gso { Vec::new() } else { attribute(libc::IFLA_GSO_MAX_SEGS, &1u32.to_ne_bytes()) };
+        [link(self.index, 0), name, attribute(libc::IFLA_MTU, &self.mtu.to_ne_bytes()), segments].concat()
     }
 }
 

@@ -1,6 +1,6 @@
 //! The cluster's Ethernet: a veth from each NIC to a switch, which has a bridge for each side of a partition.
 //!
-//! So a partition drops packets silently, and no host loses its carrier.
+//! So a partition drops packets silently, and no host loses its carrier. With a fabric there are no bridges.
 
 use std::os::fd::AsFd;
 use std::thread;
@@ -27,12 +27,33 @@ const FIRST_PORT: u32 = 2000;
 
 const CARRIER_PATIENCE: Duration = Duration::from_secs(30);
 
-fn port_of(Nic(host, number): Nic) -> u32 {
-    FIRST_PORT + u32::from(number) * 256 + u32::from(host.0)
+/// The index of the switch's interface that leads to a NIC.
+pub(super) fn port_of(Nic(host, number): Nic) -> u32 {
+    FIRST_PORT + u32::from(u16::from_be_bytes([number, host.0]))
 }
 
-/// Makes every host, and joins them. This process is left in the namespaces of the last.
-pub(super) fn build(cluster: &Cluster) -> Result<()> {
+/// The reverse of [`port_of`].
+pub(super) fn nic_at(port: u32) -> Option<Nic> {
+    let [number, host] = u16::try_from(port.checked_sub(FIRST_PORT)?).ok()?.to_be_bytes();
+    Some(Nic(Host(host), number))
+}
+
+/// What joins the hosts.
+#[derive(Clone, Copy)]
+pub(super) enum Wiring {
+    Bridge,
+    /// It is connected later, and takes single packets of up to this size.
+    Fabric {
+        mtu: u32,
+    },
+}
+
+/// Makes every host and its cables. This process is left in the namespaces of the last.
+pub(super) fn build(cluster: &Cluster, wiring: Wiring) -> Result<()> {
+    let (mtu, gso) = match wiring {
+        Wiring::Bridge => (MTU, true),
+        Wiring::Fabric { mtu } => (mtu, false),
+    };
     let switch_namespace = namespaces::create_switch(cluster)?;
     let switch = Switch(Netlink::open()?);
     for host in cluster.hosts() {
@@ -40,15 +61,17 @@ pub(super) fn build(cluster: &Cluster) -> Result<()> {
         let netlink = Netlink::open()?;
         netlink.set_up(LOOPBACK)?;
         for nic in cluster.nics(host) {
-            let ours = Interface { index: FIRST_HOST_END + u32::from(nic.1), name: &nic.interface(), mtu: MTU };
-            let port = Interface { index: port_of(nic), name: &format!("{host}-{}", ours.name), mtu: MTU };
+            let ours = Interface { index: FIRST_HOST_END + u32::from(nic.1), name: &nic.interface(), mtu, gso };
+            let port = Interface { index: port_of(nic), name: &format!("{host}-{}", ours.name), mtu, gso };
             netlink.add_veth(&ours, nic.mac(), &port, switch_namespace.as_fd()).map_err(cannot_make("veth"))?;
             switch.0.set_up(port.index)?;
             configure(&netlink, nic, ours.index, cluster)
                 .with_context(|| format!("cannot set up {} of {host}", ours.name))?;
             await_carrier(&netlink, ours.index).and_then(|()| await_carrier(&switch.0, port.index))?;
         }
-        switch.put(cluster, host, 0)?;
+        if let Wiring::Bridge = wiring {
+            switch.put(cluster, host, 0)?;
+        }
     }
     Ok(())
 }
@@ -91,7 +114,7 @@ impl Switch {
 
     /// Has a host reach those on the same side, and no others. If it is there already, it loses no packet.
     pub(super) fn put(&self, cluster: &Cluster, host: Host, side: u32) -> Result<()> {
-        let bridge = Interface { index: FIRST_BRIDGE + side, name: &format!("side{side}"), mtu: MTU };
+        let bridge = Interface { index: FIRST_BRIDGE + side, name: &format!("side{side}"), mtu: MTU, gso: true };
         self.0.add_bridge(&bridge).map_err(cannot_make("bridge"))?;
         let attached = self
             .0

@@ -18,14 +18,15 @@ ferroce:   on Ubuntu:  sudo sysctl kernel.apparmor_restrict_unprivileged_userns=
 ferroce:   elsewhere:  sysctl user.max_user_namespaces must be above 0, and so must kernel.unprivileged_userns_clone \
                         if it exists";
 
-fn is_held() -> bool {
-    thread::capabilities(None).is_ok_and(|held| held.effective.contains(NEEDED))
+fn holds(wanted: CapabilitySet) -> bool {
+    thread::capabilities(None).is_ok_and(|held| held.effective.contains(wanted))
 }
 
 /// Enters a user namespace in which our IDs stay as they are. Root needs none, and would lose rights to files in it.
-pub(super) fn gain() -> Result<()> {
+pub(super) fn gain(for_fabric: bool) -> Result<()> {
+    let packet_socket = if for_fabric { CapabilitySet::NET_RAW } else { CapabilitySet::empty() };
     let (uid, gid) = (geteuid(), getegid());
-    if uid.is_root() && is_held() {
+    if uid.is_root() && holds(NEEDED | packet_socket) {
         return Ok(());
     }
     let enter = || {
@@ -67,7 +68,7 @@ pub(super) fn hand_down() -> Result<()> {
 
 /// Fails unless this process has inherited them.
 pub(super) fn require(command: &str) -> Result<()> {
-    is_held().then_some(()).with_context(|| {
+    holds(NEEDED).then_some(()).with_context(|| {
         format!(
             "`ferroce {command}` needs CAP_SYS_ADMIN and CAP_NET_ADMIN, which the cluster gives its command; \
              a program in between has dropped them or changed the user"

@@ -33,7 +33,7 @@ pub(crate) struct Options {
 
     /// Print no explanations; violations of --strict are still printed
     #[arg(long, env = QUIET_VARIABLE, value_parser = FalseyValueParser::new())]
-    quiet: bool,
+    pub(super) quiet: bool,
 
     #[command(flatten)]
     pub(super) device: DeviceOptions,

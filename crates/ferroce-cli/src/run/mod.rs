@@ -21,6 +21,7 @@ use std::process::{Command, ExitCode};
 use anyhow::{Context, Result};
 use ferroce_soft::findings::{self, journal};
 
+use crate::options::DeviceOptions;
 use crate::output;
 use report::Report;
 
@@ -43,8 +44,12 @@ pub(crate) struct Args {
 }
 
 impl Args {
-    pub(crate) fn nic_count(&self) -> Result<usize> {
-        Ok(self.options.device.config()?.nic_count())
+    pub(crate) fn device_options(&self) -> &DeviceOptions {
+        &self.options.device
+    }
+
+    pub(crate) fn is_quiet(&self) -> bool {
+        self.options.quiet
     }
 }
 
@@ -52,8 +57,8 @@ impl Args {
 pub(crate) struct Enclosure {
     /// Goes with it, whatever becomes of us.
     pub directory: PathBuf,
-    /// Ends the processes that the command has left.
-    pub end: Box<dyn FnOnce()>,
+    /// Ends the processes that the command has left. Returns what the report is to say of the fabric, if there is one.
+    pub end: Box<dyn FnOnce() -> Option<serde_json::Value>>,
 }
 
 pub(crate) fn main(args: Args) -> Result<ExitCode> {
@@ -94,12 +99,13 @@ pub(crate) fn launch(args: Args, enclosure: Option<Enclosure>) -> Result<ExitCod
         Ok(status) => status,
         Err(error) => return Ok(not_started(name, &error)),
     };
-    enclosure.into_iter().for_each(|enclosure| (enclosure.end)());
+    let fabric = enclosure.and_then(|enclosure| (enclosure.end)());
 
     config.pcap.as_deref().inspect(|path| ferroce_soft::capture::finish(path));
 
     let words = args.command.iter().map(|word| word.to_string_lossy().into_owned()).collect();
     let concluded = Report::gather(counts.path(), words, config.seed, status).and_then(|mut report| {
+        report.fabric = fabric;
         // Our own too, such as the seed that we drew.
         report.add_findings(findings::take(|_| true));
         let verdict = args.demands.judge(&mut report);

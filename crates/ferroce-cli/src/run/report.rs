@@ -56,6 +56,8 @@ pub(super) struct Report {
     findings: Vec<Finding>,
     counters: Counters,
     processes: Vec<Process>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub fabric: Option<serde_json::Value>,
 }
 
 #[derive(Default, Serialize)]
@@ -99,7 +101,7 @@ impl Report {
             processes.extend((!process.devices.is_empty()).then_some(process));
         }
         let (exit_code, signal) = (status.code(), status.signal());
-        Ok(Self { version: 1, command, exit_code, signal, seed, findings, counters, processes })
+        Ok(Self { version: 1, command, exit_code, signal, seed, findings, counters, processes, fabric: None })
     }
 
     /// Puts findings of this process before those of the command.

@@ -17,6 +17,7 @@ use nix::poll::{PollFd, PollFlags, poll};
 
 use self::model::Status;
 use self::rates::Meter;
+use crate::cluster::fabric::control;
 use crate::output;
 
 const WATCH_PERIOD_MS: u16 = 1000;
@@ -39,12 +40,14 @@ pub(crate) fn main(Args { json, watch }: Args) -> Result<ExitCode> {
         let (now, mut processes) = (Instant::now(), gather::processes());
         peers::link(&mut processes);
         meter.measure(&mut processes, now);
+        let fabrics = control::summaries(processes.iter().map(|process| process.pid));
+        let status = Status { processes, fabrics };
         output::print(&match (json, watch) {
-            (true, true) => serde_json::to_string(&Status { processes })? + "\n",
-            (true, false) => serde_json::to_string_pretty(&Status { processes })? + "\n",
-            (false, true) if io::stdout().is_terminal() => CLEAR_SCREEN.to_owned() + &text::render(&processes),
-            (false, true) => text::render(&processes) + "\n",
-            (false, false) => text::render(&processes),
+            (true, true) => serde_json::to_string(&status)? + "\n",
+            (true, false) => serde_json::to_string_pretty(&status)? + "\n",
+            (false, true) if io::stdout().is_terminal() => CLEAR_SCREEN.to_owned() + &text::render(&status),
+            (false, true) => text::render(&status) + "\n",
+            (false, false) => text::render(&status),
         })?;
         if !watch || !pause_while_read() {
             return Ok(ExitCode::SUCCESS);

@@ -6,9 +6,13 @@ use ferroce_provider::{QpState, QpType};
 use ferroce_soft::roster::Row;
 use serde::{Deserialize, Serialize};
 
+use crate::cluster::fabric::summary::Summary;
+
 #[derive(Serialize)]
 pub(super) struct Status {
     pub(super) processes: Vec<Process>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub(super) fabrics: Vec<Summary>,
 }
 
 #[derive(Serialize)]

@@ -3,9 +3,9 @@
 use indicatif::DecimalBytes;
 use nix::unistd::geteuid;
 
-use super::model::{Cq, Device, Process, Qp, Traffic};
+use super::model::{Cq, Device, Qp, Status, Traffic};
 
-pub(super) fn render(processes: &[Process]) -> String {
+pub(super) fn render(Status { processes, fabrics }: &Status) -> String {
     let mut lines = Vec::new();
     for process in processes {
         let trouble = match &process.error {
@@ -19,6 +19,7 @@ pub(super) fn render(processes: &[Process]) -> String {
     if processes.is_empty() {
         lines.push(format!("No process of user {} has a soft device open.", geteuid()));
     }
+    lines.extend(fabrics.iter().flat_map(|fabric| fabric.lines()));
     // A process chooses its name, and this goes to a terminal.
     lines.iter().map(|line| line.replace(char::is_control, " ") + "\n").collect()
 }

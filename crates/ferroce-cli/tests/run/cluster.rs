@@ -80,3 +80,41 @@ fn on_keeps_words_apart_unless_they_are_written_for_a_shell() {
     sandbox.prints("printf '#!/bin/sh\\necho \"$1\"' >'my (own) program'; chmod +x my*");
     assert_eq!(on("host1 './my (own) program' 'a  b'"), "a  b\n");
 }
+
+const STAR: &str = "version = 1\ntopology = { kind = \"star\", hosts = 3 }\n";
+
+#[test]
+fn a_wrong_scenario_is_refused_before_anything_runs() {
+    let sandbox = Sandbox::new();
+    for (text, cause) in [
+        (format!("{STAR}link.rate = \"fast\""), "fabric.toml:3: link.rate"),
+        (format!("{STAR}sweep.seed = [1, 2]"), "fabric.toml:3: the cases and the sweep make 2 runs"),
+        (STAR.replace('3', "255"), "fabric.toml has 255 hosts, and a cluster can have at most 254"),
+    ] {
+        std::fs::write(sandbox.path("fabric.toml"), text).unwrap();
+        sandbox.explains("$F cluster --fabric fabric.toml -- touch ran", 1, cause);
+    }
+    sandbox.explains("$F cluster --fabric missing.toml -- touch ran", 1, "cannot read missing.toml");
+    assert_eq!(sandbox.shell("$F cluster --fabric incast --hosts 2 -- touch ran").status.code(), Some(2));
+    assert!(!sandbox.path("ran").exists());
+}
+
+#[test]
+fn a_scenario_gives_the_hosts_and_their_defaults() {
+    let Some(sandbox) = with_namespaces() else { return };
+    let transport = "link.rate = \"1Gbps\"\ntransport = { cc = \"dcqcn\", recovery = \"irn\", mtu = 2048 }";
+    std::fs::write(sandbox.path("fabric.toml"), format!("{STAR}{transport}")).unwrap();
+    let show = "$F on host2 printenv FERROCE_CC FERROCE_RECOVERY FERROCE_LINE_RATE";
+    let cluster = "$F cluster --quiet --fabric fabric.toml";
+    assert_eq!(sandbox.prints(&format!("{cluster} -- {show}")), "dcqcn\nirn\n1Gbps\n");
+    let overridden = format!("FERROCE_LINE_RATE=5Mbps {cluster} --cc timely -- {show}");
+    assert_eq!(sandbox.prints(&overridden), "timely\nirn\n5Mbps\n");
+    assert!(sandbox.prints(&format!("{cluster} -- $F devices --json")).contains("\"active_mtu\": 2048"));
+
+    sandbox.explains(
+        &format!("{cluster} -- $F fault link-down s0-s1"),
+        1,
+        "the fabric has no link or switch \"s0-s1\"",
+    );
+    sandbox.explains("$F cluster --hosts 2 -- $F fault link-down s0", 1, "only a cluster that has a --fabric");
+}

@@ -21,6 +21,8 @@ pub const KINDS: &[&str] = &[
     "seed",
     "ignored-limit",
     "no-traffic",
+    "slow-fabric",
+    "pfc-deadlock",
 ];
 
 /// Those that only strict checks find.

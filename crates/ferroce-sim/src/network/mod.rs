@@ -336,7 +336,6 @@ impl Network {
     }
 
     /// How long nothing will happen by itself.
-    #[cfg(feature = "cluster")]
     pub(crate) fn time_to_next_event(&self) -> Duration {
         Duration::from_nanos(self.event_queue.next() - self.now())
     }

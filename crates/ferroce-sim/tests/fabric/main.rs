@@ -3,6 +3,7 @@
 mod bad_input;
 mod buffers;
 mod closed_form;
+mod emulation;
 mod flows;
 mod replay;
 mod wire;

@@ -83,6 +83,8 @@ pub struct Config {
     pub line_rate: LineRate,
     /// The idle round trip, to which algorithms scale their windows and timers.
     pub base_rtt: BaseRtt,
+    /// After how many packets an ACK is asked for; `None` asks as seldom as the window allows.
+    pub ack_every: Option<u32>,
     names: Vec<String>,
     /// The NIC that is meant, after [`for_device`](Self::for_device).
     pub(crate) nic: usize,
@@ -111,6 +113,7 @@ impl Default for Config {
             multipath: Multipath::default(),
             paths: Paths::default(),
             base_rtt: BaseRtt::default(),
+            ack_every: None,
             names: Vec::new(),
             nic: 0,
             run: None,

@@ -1,8 +1,8 @@
 //! The one table of options, from which the flags, the variables and their help derive.
 
 use super::values::{
-    parse_interface, parse_link, parse_link_layer, parse_names, parse_nics, parse_path, parse_port, parse_seed,
-    parse_switch, parse_text, show_flag, show_link_layer, show_optional, show_path,
+    parse_ack_every, parse_interface, parse_link, parse_link_layer, parse_names, parse_nics, parse_path, parse_port,
+    parse_seed, parse_switch, parse_text, show_flag, show_link_layer, show_optional, show_path,
 };
 use super::{Config, Faults, LinkKind, Parsed};
 use crate::profile::{Memlock, Profile};
@@ -135,4 +135,8 @@ pub static OPTIONS: &[DeviceOption] = options! {
     "base-rtt", "FERROCE_BASE_RTT", "TIME", base_rtt, Value,
     "The idle network's round trip, to which nscc, swift, credit and the timers of --multipath are scaled [default: 200us]",
     parse_text, BaseRtt::to_string;
+
+    "ack-every", "FERROCE_ACK_EVERY", "N", ack_every, Value,
+    "Ask for an ACK after so many packets, and for each message, as a NIC does [default: a few times in each window]",
+    parse_ack_every, show_optional;
 };

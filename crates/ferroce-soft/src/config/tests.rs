@@ -30,6 +30,7 @@ fn every_option_survives_the_environment() {
         "dcqcn",
         "irn",
         "25Gbps",
+        "4",
     ];
     assert_eq!(values.len(), OPTIONS.len());
     let mut config = Config::default();

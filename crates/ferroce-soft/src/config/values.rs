@@ -92,6 +92,12 @@ pub(super) fn parse_port(port: &mut u16, text: &str) -> Parsed {
     Ok(())
 }
 
+pub(super) fn parse_ack_every(every: &mut Option<u32>, text: &str) -> Parsed {
+    let number = text.parse().ok().filter(|number| (1..=1024).contains(number));
+    *every = Some(number.ok_or_else(|| format!("{text:?} is not a number of packets; use one from 1 to 1024"))?);
+    Ok(())
+}
+
 pub(super) fn parse_names(names: &mut Vec<String>, text: &str) -> Parsed {
     // libibverbs keeps a name in 64 bytes, and clients build paths from it.
     let check = |name: &str| {

@@ -68,6 +68,7 @@ impl Nic {
         let mut settings = Settings::new(rx.slot(), random.random());
         settings.port_mtu = rx.port().active_mtu();
         settings.link_layer = config.link_layer();
+        settings.ack_every = config.ack_every;
         // The peer's buffer is taken to be like ours. The kernel's bookkeeping can need the other half.
         settings.window = settings.window.min(u32::try_from(rx.receive_buffer_bytes() / 2).unwrap_or(u32::MAX));
         (settings.lanes, settings.clock) = (config.has_lanes(), config.has_lanes().then_some(clock as fn() -> Time));

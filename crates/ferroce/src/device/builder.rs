@@ -165,6 +165,11 @@ impl DeviceBuilder {
         self.option("line-rate", rate)
     }
 
+    /// Asks for an ACK after so many packets, and for each message. By default it asks a few times in each window.
+    pub fn ack_every(self, packets: u32) -> Self {
+        self.option("ack-every", &packets.to_string())
+    }
+
     /// As [`Device::open_default`], with these settings.
     ///
     /// ```
@@ -245,7 +250,7 @@ mod tests {
         let all = DeviceBuilder::default().link("udp").net("eth9").nics(1).link_layer("infiniband");
         let all = all.port(9).name("a").offload(false);
         let all = all.fault("loss=1%").seed(3).pcap("a.pcap").strict(true).like("connectx-3").memlock("8MiB");
-        let all = all.cc("dcqcn").recovery("irn").line_rate("25Gbps");
+        let all = all.cc("dcqcn").recovery("irn").line_rate("25Gbps").ack_every(4);
         let set: Vec<_> = all.options.iter().map(|(name, _)| name).collect();
         assert_eq!(set, ferroce_soft::OPTIONS.iter().map(|option| option.name).collect::<Vec<_>>());
         let config = all.name("b").config().unwrap();

@@ -1,0 +1,60 @@
+//! `ferroce cluster --fabric`: the hosts' RoCE packets cross the simulator's switches, in real time.
+//!
+//! The hosts' cables then lead to no bridge. The cluster's first process reads every frame from them, and writes it
+//! to its destination when the simulator says so.
+
+pub(crate) mod control;
+mod defaults;
+mod forwarder;
+mod packet_socket;
+pub(crate) mod summary;
+
+use std::ffi::OsString;
+use std::path::Path;
+
+use anyhow::{Context, Result, ensure};
+use ferroce_sim::Emulation;
+
+use self::control::Server;
+pub(super) use self::forwarder::Forwarder;
+use self::packet_socket::PacketSocket;
+use super::directory::Cluster;
+use super::host::MOST_HOSTS;
+use super::namespaces;
+use crate::options::DeviceOptions;
+
+/// What an interface's MTU adds to the path MTU: enough for the headers, and too little for the next path MTU.
+const HEADER_ROOM: u32 = 128;
+
+/// A scenario that has been checked, and that a cluster can be made of.
+pub(super) struct Fabric {
+    pub hosts: u8,
+    /// That of the hosts' interfaces.
+    pub mtu: u32,
+    /// The device options that the scenario sets and the user has not, by their variables.
+    pub defaults: Vec<(&'static str, OsString)>,
+    emulation: Emulation,
+    udp_port: u16,
+}
+
+impl Fabric {
+    pub(super) fn open(source: &Path, given: &DeviceOptions) -> Result<Self> {
+        let (scenario, device) = (ferroce_lab::Fabric::open(source)?, given.config()?);
+        let (name, hosts) = (source.display(), scenario.topology.hosts());
+        ensure!(hosts <= MOST_HOSTS.into(), "{name} has {hosts} hosts, and a cluster can have at most {MOST_HOSTS}");
+        let defaults = defaults::of(&scenario, given).with_context(|| format!("real hosts cannot follow {name}"))?;
+        let seed = device.seed.unwrap_or(scenario.seed);
+        let mut emulation = Emulation::new(&scenario.topology, &scenario.switches, seed)?;
+        scenario.events.iter().try_for_each(|event| emulation.network_mut().schedule(event))?;
+        let mtu = scenario.mtu.bytes() + HEADER_ROOM;
+        Ok(Self { hosts: hosts as u8, mtu, defaults, emulation, udp_port: device.port })
+    }
+
+    /// Plugs the hosts in. This process moves to the switch.
+    pub(super) fn connect(self, cluster: &Cluster) -> Result<Forwarder> {
+        namespaces::enter_switch(cluster)?;
+        let socket = PacketSocket::open(self.mtu).context("cannot open a packet socket for the fabric")?;
+        let server = Server::listen(cluster.directory()).context("cannot open the fabric's control socket")?;
+        Ok(Forwarder::new(cluster.clone(), self.emulation, self.udp_port, socket, server))
+    }
+}

@@ -1,0 +1,75 @@
+//! The order in which a host's packets get onto its link.
+//!
+//! A NIC builds each packet as it leaves. The soft device hands over a whole window at once, so in one queue a QP
+//! would hold up all others, and the ACKs for them, for as long as a window takes to send.
+
+use std::collections::VecDeque;
+use std::collections::hash_map::Entry;
+
+use ferroce_wire::{Headers, Kind};
+use rustc_hash::FxHashMap;
+
+use crate::network::frame::Frame;
+
+/// Packets that must stay in order: the requests for one QP, or the responses.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+struct Stream {
+    host: u16,
+    qp: u32,
+    is_response: bool,
+}
+
+#[derive(Default)]
+pub(super) struct SendQueues {
+    acknowledgements: VecDeque<Frame>,
+    /// None is empty.
+    streams: FxHashMap<Stream, VecDeque<Frame>>,
+    turns: VecDeque<Stream>,
+    /// Emptied queues, for their allocations.
+    spare: Vec<VecDeque<Frame>>,
+    bytes: u64,
+}
+
+impl SendQueues {
+    pub(super) fn bytes(&self) -> u64 {
+        self.bytes
+    }
+
+    /// Gives an urgent frame back unless it must wait: the port sends those first, even while it is paused.
+    pub(super) fn push(&mut self, frame: Frame, headers: &Headers) -> Option<Frame> {
+        let kind = headers.opcode.kind();
+        let is_acknowledgement = matches!(kind, Kind::Acknowledge | Kind::AtomicAcknowledge);
+        let is_response = is_acknowledgement || kind == Kind::ReadResponse;
+        let stream = Stream { host: frame.destination, qp: headers.dest_qp, is_response };
+        match self.streams.entry(stream) {
+            // An ACK that overtook a READ response would say that the response was lost.
+            Entry::Occupied(mut earlier) if kind != Kind::Cnp => earlier.get_mut().push_back(frame),
+            _ if frame.urgent => return Some(frame),
+            _ if is_acknowledgement => self.acknowledgements.push_back(frame),
+            entry => {
+                entry.or_insert_with(|| self.spare.pop().unwrap_or_default()).push_back(frame);
+                self.turns.push_back(stream);
+            }
+        }
+        self.bytes += u64::from(frame.len);
+        None
+    }
+
+    pub(super) fn pop(&mut self) -> Option<Frame> {
+        let frame = self.acknowledgements.pop_front().or_else(|| self.take_turn())?;
+        self.bytes -= u64::from(frame.len);
+        Some(frame)
+    }
+
+    fn take_turn(&mut self) -> Option<Frame> {
+        let stream = self.turns.pop_front()?;
+        let queue = self.streams.get_mut(&stream)?;
+        let frame = queue.pop_front();
+        if queue.is_empty() {
+            self.spare.extend(self.streams.remove(&stream));
+        } else {
+            self.turns.push_back(stream);
+        }
+        frame
+    }
+}
