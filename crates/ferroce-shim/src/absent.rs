@@ -71,7 +71,7 @@ lacking! {
     modify_qp_rate_limit: c_int = EOPNOTSUPP, "ibv_modify_qp_rate_limit", "rate limits";
 }
 
-/// Fills the empty slots for which the header would answer `EOPNOTSUPP` without our hearing of it.
+/// Fills the empty slots for which the header would answer `EOPNOTSUPP` itself, with no explanation.
 pub(crate) fn fill(mut table: verbs_context) -> verbs_context {
     macro_rules! fill {
         ($($slot:ident)*) => {$(

@@ -1,14 +1,15 @@
 //! Holds off asynchronous cancellation during a call, which would unwind through a lock.
 //!
 //! Few programs use it, and to hold it off costs a call into libc. So this library notes whether any thread has asked.
-//! ThreadSanitizer must [hear of the same calls](races), and shares that note so that it costs other programs nothing.
+//! The same calls need [ThreadSanitizer's annotations](races). One set of flags serves both, so other programs pay one
+//! load.
 
 use std::cell::Cell;
 use std::ffi::c_int;
 use std::sync::atomic::AtomicU8;
 use std::sync::atomic::Ordering::Relaxed;
 
-use crate::interpose::{Next, Word, stand_before};
+use crate::interpose::{Next, Word, interpose};
 use crate::races;
 
 const PTHREAD_CANCEL_DEFERRED: c_int = 0;
@@ -21,13 +22,14 @@ unsafe extern "C-unwind" {
 }
 
 /// The process's calls are not known to pass through here, as when nothing is preloaded.
-const UNSEEN: u8 = 1;
+const NOT_INTERPOSED: u8 = 1;
 const ASYNCHRONOUS: u8 = 2;
 const SANITIZED: u8 = 4;
 
-static DOUBTS: AtomicU8 = AtomicU8::new(UNSEEN);
+/// The reasons why a call cannot take the fast path.
+static FLAGS: AtomicU8 = AtomicU8::new(NOT_INTERPOSED);
 
-stand_before! {
+interpose! {
     note_type => pthread_setcanceltype;
 }
 
@@ -35,25 +37,25 @@ stand_before! {
 ///
 /// The arguments suit `pthread_setcanceltype`.
 unsafe fn note_type(next: &Next, arguments: [Word; 5]) -> Word {
-    let doubts = DOUBTS.load(Relaxed);
-    if arguments[0] as c_int != PTHREAD_CANCEL_DEFERRED && doubts & ASYNCHRONOUS == 0 {
-        DOUBTS.fetch_or(ASYNCHRONOUS, Relaxed);
+    let flags = FLAGS.load(Relaxed);
+    if arguments[0] as c_int != PTHREAD_CANCEL_DEFERRED && flags & ASYNCHRONOUS == 0 {
+        FLAGS.fetch_or(ASYNCHRONOUS, Relaxed);
     }
-    if doubts & UNSEEN != 0 {
-        DOUBTS.fetch_and(!UNSEEN, Relaxed);
+    if flags & NOT_INTERPOSED != 0 {
+        FLAGS.fetch_and(!NOT_INTERPOSED, Relaxed);
     }
     // SAFETY: the caller's promise.
     unsafe { next.call(arguments) }
 }
 
-/// Makes one call at load time, to see if it arrives here.
+/// Calls `pthread_setcanceltype` at load time, to see whether it is interposed.
 #[used]
 #[unsafe(link_section = ".init_array")]
 static PROBE: extern "C-unwind" fn() = {
     extern "C-unwind" fn probe() {
         set_type(hold_off());
         if races::start() {
-            DOUBTS.fetch_or(SANITIZED, Relaxed);
+            FLAGS.fetch_or(SANITIZED, Relaxed);
         }
     }
     probe
@@ -62,52 +64,53 @@ static PROBE: extern "C-unwind" fn() = {
 /// Whether this thread is sure to have deferred cancellation, as none has asked for another, and no sanitizer.
 #[inline(always)]
 pub(crate) fn is_deferred() -> bool {
-    DOUBTS.load(Relaxed) == 0
+    FLAGS.load(Relaxed) == 0
 }
 
 /// Runs `body` with cancellation deferred. It may act on the way in or out, so this frame has nothing to drop.
 ///
-/// `is_news` tells from the outcome whether the call has brought something that other threads may have caused.
+/// `synchronizes` tells from the outcome whether the program may now rely on other threads' work, as after a
+/// completion.
 #[inline(always)]
-pub(crate) fn deferred(is_news: fn(c_int) -> bool, body: impl FnOnce() -> c_int + Copy) -> c_int {
+pub(crate) fn deferred(synchronizes: fn(c_int) -> bool, body: impl FnOnce() -> c_int + Copy) -> c_int {
     let before = defer();
     let outcome = body();
-    restore(before, move || is_news(outcome));
+    restore(before, move || synchronizes(outcome));
     outcome
 }
 
-/// A thread's type of cancellation, and whether the sanitizer has been told. In nearly all calls it is 0.
+/// A thread's type of cancellation, and whether the sanitizer's annotation has begun. In nearly all calls it is 0.
 #[derive(Clone, Copy)]
-pub(crate) struct Before(c_int);
+pub(crate) struct Saved(c_int);
 
-const TOLD: c_int = 1 << 8;
+const ANNOTATED: c_int = 1 << 8;
 
 /// Defers this thread's cancellation, and returns what to [`restore`]. It may act here.
 #[inline(always)]
-pub(crate) fn defer() -> Before {
+pub(crate) fn defer() -> Saved {
     #[inline(never)]
     fn ask() -> c_int {
         let kind = hold_off();
-        if DOUBTS.load(Relaxed) & SANITIZED == 0 {
+        if FLAGS.load(Relaxed) & SANITIZED == 0 {
             return kind;
         }
         races::enter();
-        kind | TOLD
+        kind | ANNOTATED
     }
-    Before(if is_deferred() { PTHREAD_CANCEL_DEFERRED } else { ask() })
+    Saved(if is_deferred() { PTHREAD_CANCEL_DEFERRED } else { ask() })
 }
 
 #[inline(always)]
-pub(crate) fn restore(Before(before): Before, is_news: impl FnOnce() -> bool + Copy) {
+pub(crate) fn restore(Saved(before): Saved, synchronizes: impl FnOnce() -> bool + Copy) {
     #[cold]
-    fn undo(before: c_int, is_news: bool) {
-        if before & TOLD != 0 {
-            races::leave(is_news);
+    fn undo(before: c_int, synchronizes: bool) {
+        if before & ANNOTATED != 0 {
+            races::leave(synchronizes);
         }
-        set_type(before & !TOLD);
+        set_type(before & !ANNOTATED);
     }
     if before != PTHREAD_CANCEL_DEFERRED {
-        undo(before, is_news());
+        undo(before, synchronizes());
     }
 }
 

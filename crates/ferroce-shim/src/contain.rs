@@ -16,7 +16,8 @@ unsafe extern "C-unwind" {
     fn pthread_setcancelstate(state: c_int, old: *mut c_int) -> c_int;
 }
 
-/// Runs the body of a C function, and `then` whatever its outcome. A failure sets `errno`, and a success leaves it as it was.
+/// Runs the body of a C function, and `then` whatever its outcome. A failure sets `errno`, and a success leaves it as
+/// it was.
 ///
 /// The thread cannot be cancelled meanwhile: the device makes system calls where a NIC's library
 /// makes none, and holds locks over them. An asynchronous cancellation acts on the way in or out, so

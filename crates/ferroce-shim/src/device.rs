@@ -34,7 +34,7 @@ impl Device {
     }
 }
 
-/// Tells the user of a failure whose reason says all, as when the device cannot be had.
+/// Reports a failure without the name of a call, as when the device cannot be opened.
 pub(crate) fn announce(error: &Error) {
     findings::report(Severity::Error, "failed-call", error.reason());
 }

@@ -1,9 +1,10 @@
-//! Stands before the `exec` functions that take an array. A NIC would have acknowledged all that the program has seen.
+//! Interposes the `exec` functions that take an array. They first send the ACKs that are still held back,
+//! since a NIC would have acknowledged all that the program has received.
 
 use crate::call;
-use crate::interpose::{Next, Word, stand_before};
+use crate::interpose::{Next, Word, interpose};
 
-stand_before! {
+interpose! {
     replace_program => execve execv execvp execvpe fexecve execveat;
 }
 

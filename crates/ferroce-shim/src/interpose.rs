@@ -1,4 +1,4 @@
-//! Stands before functions of libc. `view/symbols.txt` lists them for the preloaded library.
+//! Interposes functions of libc. `view/symbols.txt` lists them for the preloaded library.
 
 use std::ffi::{CStr, c_void};
 use std::sync::atomic::{AtomicPtr, Ordering};
@@ -10,7 +10,7 @@ use crate::errno::set_errno;
 /// variadic function's too, so one that we only pass on needs no type and need not even be given.
 pub(crate) type Word = usize;
 
-/// The function that one of ours stands before.
+/// The function that one of ours interposes.
 pub(crate) struct Next {
     name: &'static CStr,
     address: AtomicPtr<c_void>,
@@ -92,7 +92,7 @@ impl Next {
 }
 
 /// Defines our function of each name. Its body gets the [`Next`] and five arguments, or those named after `@with`.
-macro_rules! stand_before {
+macro_rules! interpose {
     (@one [$($word:ident)*] $body:expr => $name:ident) => {
         #[unsafe(export_name = concat!("ferroce_", stringify!($name)))]
         unsafe extern "C-unwind" fn $name($($word: Word),*) -> Word {
@@ -107,7 +107,7 @@ macro_rules! stand_before {
             $($(pub(super) static $name: Next = Next::new(concat!(stringify!($name), "\0"));)*)*
         }
 
-        $($($crate::interpose::stand_before!(@one $words $body => $name);)*)*
+        $($($crate::interpose::interpose!(@one $words $body => $name);)*)*
 
         /// Finds them all at load time: `dlsym` is not safe in a signal handler, and clears the program's `dlerror`.
         #[used]
@@ -122,7 +122,7 @@ macro_rules! stand_before {
         };
     };
     ($($rest:tt)*) => {
-        $crate::interpose::stand_before!(@with [a b c d e] $($rest)*);
+        $crate::interpose::interpose!(@with [a b c d e] $($rest)*);
     };
 }
-pub(crate) use stand_before;
+pub(crate) use interpose;

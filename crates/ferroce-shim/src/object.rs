@@ -104,7 +104,8 @@ impl<C: Head> Object<C> {
         unsafe { call::input(pointer.cast()) }
     }
 
-    /// As [`of`](Self::of), for the calls that a NIC's library passes to the kernel, which goes by `context` and `handle`.
+    /// As [`of`](Self::of), for the calls that a NIC's library passes to the kernel, which goes by `context` and
+    /// `handle`.
     ///
     /// # Safety
     ///

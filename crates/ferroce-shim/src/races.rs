@@ -1,9 +1,9 @@
-//! Has ThreadSanitizer take this library for a NIC, whose own accesses it cannot see.
+//! Makes ThreadSanitizer treat this library as a NIC, whose own accesses it cannot see.
 //!
 //! It does see our calls of `memcpy`, `malloc` and the like, but not the locks around them. So it is told to ignore
 //! what a thread touches while in here, and that a completion or an event comes after the calls that led to it.
 //!
-//! A suppression would replace the user's own, and hide the program's calls of the functions that we stand before.
+//! A suppression would replace the user's own, and hide the program's calls of the functions that we interpose.
 
 use std::ffi::{c_char, c_int, c_void};
 use std::mem::transmute;
@@ -19,7 +19,7 @@ type Order = unsafe extern "C" fn(*const c_void);
 struct Sanitizer {
     /// They cover writes too.
     ignore: Annotation,
-    heed: Annotation,
+    stop_ignoring: Annotation,
     release: Order,
     acquire: Order,
 }
@@ -41,7 +41,7 @@ pub(crate) fn start() -> bool {
             release: order(c"__tsan_release")?,
             acquire: order(c"__tsan_acquire")?,
             ignore: annotation(c"AnnotateIgnoreReadsBegin")?,
-            heed: annotation(c"AnnotateIgnoreReadsEnd")?,
+            stop_ignoring: annotation(c"AnnotateIgnoreReadsEnd")?,
         })
     };
     let errno = get_errno();
@@ -57,7 +57,7 @@ pub(crate) fn start() -> bool {
     is_found
 }
 
-/// This thread comes into the library.
+/// Marks the start of a call into this library.
 pub(crate) fn enter() {
     if let Some(sanitizer) = SANITIZER.get() {
         // SAFETY: the address is only a name, and the string lasts.
@@ -68,13 +68,13 @@ pub(crate) fn enter() {
     }
 }
 
-/// It goes back. If it `has_news`, it may rely on what other threads did before their calls.
-pub(crate) fn leave(has_news: bool) {
+/// Marks its end. If the call `synchronizes`, the thread may rely on what others did before their calls.
+pub(crate) fn leave(synchronizes: bool) {
     if let Some(sanitizer) = SANITIZER.get() {
         // SAFETY: as above.
         unsafe {
-            (sanitizer.heed)(c"ferroce".as_ptr(), 0);
-            if has_news {
+            (sanitizer.stop_ignoring)(c"ferroce".as_ptr(), 0);
+            if synchronizes {
                 (sanitizer.acquire)((&raw const SANITIZER).cast());
             }
         }

@@ -25,7 +25,7 @@ const FIRST_HOST_END: u32 = 100;
 const FIRST_BRIDGE: u32 = 1000;
 const FIRST_PORT: u32 = 2000;
 
-const CARRIER_PATIENCE: Duration = Duration::from_secs(30);
+const CARRIER_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// The index of the switch's interface that leads to a NIC.
 pub(super) fn port_of(Nic(host, number): Nic) -> u32 {
@@ -88,7 +88,7 @@ fn configure(netlink: &Netlink, nic: Nic, index: u32, cluster: &Cluster) -> nix:
 fn await_carrier(netlink: &Netlink, index: u32) -> Result<()> {
     let started = Instant::now();
     while !netlink.is_running(index)? {
-        ensure!(started.elapsed() < CARRIER_PATIENCE, "a host's interface has no carrier after {CARRIER_PATIENCE:?}");
+        ensure!(started.elapsed() < CARRIER_TIMEOUT, "a host's interface has no carrier after {CARRIER_TIMEOUT:?}");
         thread::sleep(Duration::from_micros(100));
     }
     Ok(())

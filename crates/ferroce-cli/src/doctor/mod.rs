@@ -45,7 +45,7 @@ pub(crate) struct Args {
     /// Test against the --listen on HOST
     #[arg(long, value_name = "HOST", help_heading = "Two hosts")]
     peer: Option<String>,
-    /// The TCP port on which the two compare notes
+    /// The TCP port on which the two exchange their facts
     #[arg(long, value_name = "N", default_value_t = 18517, requires = "pair", help_heading = "Two hosts")]
     tcp_port: u16,
     /// The device to test: soft, NAME or NAME:PORT [default: FERROCE_DEVICE, or the one that the connection uses]
@@ -57,7 +57,7 @@ pub(crate) struct Args {
 
 pub(crate) fn main(args: Args) -> anyhow::Result<ExitCode> {
     Ok(ExitCode::from(run(&args).unwrap_or_else(|error| {
-        // File names and a peer's errors are as foreign as a paste.
+        // File names and a peer's errors may hold control characters, as a paste may.
         let lines: Vec<String> = format!("{error:#}").lines().map(printable).collect();
         output::tell(lines.join("\n"));
         UNREADABLE

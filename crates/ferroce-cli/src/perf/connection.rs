@@ -11,8 +11,8 @@ use super::plan::{Plan, Test};
 /// A ping-pong does not wait for its own completions, so it needs some slack.
 const MIN_SEND_DEPTH: u32 = 16;
 const MAX_INLINE: usize = 128;
-/// Polls in vain between two looks at the control connection: far more than a healthy round trip takes.
-const PATIENCE: u32 = 256;
+/// Empty polls between two checks of the control connection: far more than a healthy round trip takes.
+const IDLE_POLLS: u32 = 256;
 
 /// The slots of a ping-pong.
 const INBOX: u64 = 0;
@@ -114,14 +114,14 @@ impl Connection {
         Ok(request.id(message))
     }
 
-    /// Spins until `done`. Returns false if the other end has news first.
+    /// Spins until `done`. Returns false if the other end sends a message first.
     #[inline]
     pub(super) fn spin_until(&mut self, control: &Control, done: impl Fn(&Self) -> bool) -> Result<bool> {
         let mut idle = 0;
         while !done(self) {
             idle = if self.step()? { 0 } else { idle + 1 };
-            if idle == PATIENCE {
-                if control.has_news() {
+            if idle == IDLE_POLLS {
+                if control.has_message() {
                     return Ok(false);
                 }
                 // The other end may be waiting for this very core.
@@ -135,7 +135,7 @@ impl Connection {
     /// Spins until `done`, at a time when the other end has nothing to say.
     #[inline]
     pub(super) fn finish(&mut self, control: &mut Control, done: impl Fn(&Self) -> bool) -> Result<()> {
-        if self.spin_until(control, done)? { Ok(()) } else { Err(control.news()) }
+        if self.spin_until(control, done)? { Ok(()) } else { Err(control.unexpected()) }
     }
 
     /// Takes one completion or arrival, and returns whether there was one.

@@ -77,7 +77,7 @@ impl Control {
 
     pub(super) fn send(&mut self, message: &Message) -> Result<()> {
         // An end that has gone may have said why.
-        self.write(message).map_err(|error| if self.has_news() { self.news() } else { error })
+        self.write(message).map_err(|error| if self.has_message() { self.unexpected() } else { error })
     }
 
     /// The next message. `Failed` becomes an error.
@@ -95,12 +95,12 @@ impl Control {
     }
 
     /// Whether the other end has said something or hung up.
-    pub(super) fn has_news(&self) -> bool {
+    pub(super) fn has_message(&self) -> bool {
         self.readable(PollTimeout::ZERO)
     }
 
-    /// The error for news from an end that should have been silent.
-    pub(super) fn news(&mut self) -> Error {
+    /// The error for a message from an end that should have been silent.
+    pub(super) fn unexpected(&mut self) -> Error {
         self.receive().map_or_else(|error| error, |message| self.out_of_turn(&message))
     }
 

@@ -11,7 +11,7 @@ use super::report::Report;
 
 /// What the user asks of a run, beyond its status.
 #[derive(clap::Args)]
-pub(super) struct Demands {
+pub(super) struct Expectations {
     /// Fail if the command succeeds without any RDMA traffic, or with less payload than SIZE, such as 10MiB
     #[arg(long, value_name = "SIZE", num_args = 0..=1, require_equals = true, value_parser = parse_size)]
     expect_traffic: Option<Option<u64>>,
@@ -26,12 +26,12 @@ fn parse_size(text: &str) -> Result<u64, String> {
     ferroce_units::parse_size(text).map_err(|_| format!("{text:?} is not a size; write one as 512, 64K or 10MiB"))
 }
 
-impl Demands {
+impl Expectations {
     pub(super) fn is_empty(&self) -> bool {
         self.expect_traffic.is_none() && self.fail_on.is_empty()
     }
 
-    /// Refuses a demand that this run could never fail.
+    /// Refuses an expectation that this run could never fail.
     pub(super) fn check(&self, config: &Config) -> Result<()> {
         for kind in &self.fail_on {
             if STRICT_KINDS.contains(&kind.as_str()) && !config.strict {
@@ -45,7 +45,7 @@ impl Demands {
     }
 
     /// Fails a run that has broken a rule, whatever its command makes of it.
-    pub(super) fn judge(&self, report: &mut Report) -> Result<()> {
+    pub(super) fn enforce(&self, report: &mut Report) -> Result<()> {
         // A command that has failed has a better reason.
         let expected = self.expect_traffic.filter(|_| report.has_succeeded());
         if let Some(message) = expected.and_then(|least| lack_of_traffic(report, least.unwrap_or(0))) {

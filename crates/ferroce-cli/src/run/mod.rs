@@ -2,6 +2,7 @@
 
 pub(crate) mod cache;
 pub(crate) mod environment;
+mod expectations;
 mod journals;
 mod process;
 mod program;
@@ -9,7 +10,6 @@ mod prune;
 mod report;
 mod stub;
 mod symbols;
-mod verdict;
 
 use std::ffi::{OsStr, OsString};
 use std::fs::{self, File};
@@ -33,7 +33,7 @@ pub(crate) struct Args {
     report: Option<PathBuf>,
 
     #[command(flatten)]
-    demands: verdict::Demands,
+    expectations: expectations::Expectations,
 
     /// The program and its arguments
     #[arg(required = true, trailing_var_arg = true, value_name = "COMMAND")]
@@ -68,7 +68,7 @@ pub(crate) fn main(args: Args) -> Result<ExitCode> {
 pub(crate) fn launch(args: Args, enclosure: Option<Enclosure>) -> Result<ExitCode> {
     let (name, arguments) = args.command.split_first().context("no command is given")?;
     let config = environment::begin_run(&args.options)?;
-    args.demands.check(&config)?;
+    args.expectations.check(&config)?;
     let mut command = Command::new(name);
     let mut variables = environment::variables(&args.options, &config)?;
     if program::refuses_libraries(name) {
@@ -79,7 +79,7 @@ pub(crate) fn launch(args: Args, enclosure: Option<Enclosure>) -> Result<ExitCod
         output::tell(obstacle);
     }
     if args.report.is_none()
-        && args.demands.is_empty()
+        && args.expectations.is_empty()
         && !config.strict
         && config.pcap.is_none()
         && enclosure.is_none()
@@ -108,12 +108,12 @@ pub(crate) fn launch(args: Args, enclosure: Option<Enclosure>) -> Result<ExitCod
         report.fabric = fabric;
         // Our own too, such as the seed that we drew.
         report.add_findings(findings::take(|_| true));
-        let verdict = args.demands.judge(&mut report);
+        let checked = args.expectations.enforce(&mut report);
         if let Some(path) = &args.report {
             let text = serde_json::to_string_pretty(&report)? + "\n";
             write_private(path, &text).with_context(|| cannot_write(path))?;
         }
-        verdict
+        checked
     });
     report::pass_on(counts.path());
     drop(counts);

@@ -11,7 +11,7 @@ use super::model::{Device, Process};
 use super::visit::{network_of, visit};
 
 /// How long the processes of one batch have to answer.
-const PATIENCE: Duration = Duration::from_secs(2);
+const ANSWER_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// How many processes are asked at once. Each of up to 16 NICs takes two of our descriptors.
 const BATCH: usize = 24;
@@ -20,8 +20,8 @@ pub(super) fn processes() -> Vec<Process> {
     let mut processes = Vec::new();
     for batch in inquiry::holders().chunks(BATCH) {
         let asked: Vec<_> = batch.iter().map(ask).collect();
-        let until = Instant::now() + PATIENCE;
-        processes.extend(batch.iter().zip(asked).filter_map(|(holder, asked)| hear(holder, asked, until)));
+        let until = Instant::now() + ANSWER_TIMEOUT;
+        processes.extend(batch.iter().zip(asked).filter_map(|(holder, asked)| await_answer(holder, asked, until)));
     }
     processes
 }
@@ -39,19 +39,19 @@ fn ask(holder: &Holder) -> Asked {
             format!("its network namespace cannot be entered ({error}); run `ferroce status` there")
         })?;
         host = Some(name);
-        // Questions would pile up where its peers' connections wait.
+        // A stopped process accepts no connection, and ours would fill the backlog that its peers need.
         if is_stopped { Err("it has just been continued".into()) } else { slot.ask(socket).map_err(unanswered) }
     });
     Asked { inquiries: inquiries.collect(), host }
 }
 
 /// `None` if the process has ended meanwhile.
-fn hear(holder: &Holder, Asked { host, inquiries }: Asked, until: Instant) -> Option<Process> {
+fn await_answer(holder: &Holder, Asked { host, inquiries }: Asked, until: Instant) -> Option<Process> {
     let mut error = None;
     let devices = holder.slots.iter().zip(inquiries).map(|(slot, inquiry)| {
         let answer = inquiry.and_then(|inquiry| inquiry.answer(until).map_err(unanswered)).and_then(|answer| {
             serde_json::from_slice(&answer)
-                .map_err(|_| "it gives no status; it is closing the device, or has an older ferroce".into())
+                .map_err(|_| "it gives no status; it is closing the device, or has another release of ferroce".into())
         });
         answer.unwrap_or_else(|why| {
             error = Some(why);
@@ -68,7 +68,9 @@ fn hear(holder: &Holder, Asked { host, inquiries }: Asked, until: Instant) -> Op
 
 fn unanswered(error: io::Error) -> String {
     match error.kind() {
-        ErrorKind::TimedOut => format!("it has not answered in {PATIENCE:?}; it may be frozen, or short of a core"),
+        ErrorKind::TimedOut => {
+            format!("it has not answered in {ANSWER_TIMEOUT:?}; it may be frozen, or short of a core")
+        }
         _ => format!("it cannot be asked: {error}"),
     }
 }

@@ -2,6 +2,7 @@
 //!
 //! These types are the snapshot format, which users store: add fields, but rename or remove none.
 
+mod clue;
 mod quotes;
 mod values;
 
@@ -11,8 +12,9 @@ use std::net::{IpAddr, Ipv6Addr};
 use ipnet::IpNet;
 use serde::{Deserialize, Deserializer, Serialize};
 
+pub use clue::Clue;
 pub(crate) use quotes::Topic;
-pub use values::{Clue, Firewall, Link, Node, PhysState, RoceVersion, State, Step};
+pub use values::{Firewall, Link, Node, PhysState, RoceVersion, State, Step};
 pub(crate) use values::{choices, parse_number};
 
 /// Declares records whose fields may all be absent from a snapshot.

@@ -2,7 +2,7 @@
 
 use super::{Clue, Facts};
 
-/// A log repeats an error for every rank and address, and a few of those tell all.
+/// A log repeats an error for every rank and address, and a few of those are enough.
 const MAX_SUBJECTS: usize = 64;
 
 /// What a line shows.

@@ -70,7 +70,7 @@ pub(super) fn scan(line: &str, is_command: bool, sheet: &mut Sheet) {
     }
     if !understood && let Some(found) = ERROR.captures(line).filter(|_| !PROSE.is_match(line)) {
         sheet.look_at(line, &found);
-        let lines = if echo { &mut sheet.echoes } else { &mut sheet.facts.unread_errors };
+        let lines = if echo { &mut sheet.secondary_errors } else { &mut sheet.facts.unread_errors };
         // Every rank reports the same error, with its own numbers.
         let words = |line: &str| line.replace(|c: char| c.is_ascii_digit(), "");
         if lines.len() < MAX_UNREAD && !lines.iter().any(|known| words(known) == words(&sheet.line)) {

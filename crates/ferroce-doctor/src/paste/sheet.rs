@@ -33,7 +33,7 @@ pub(super) struct Sheet {
     /// The line that is being read, as far as it would be quoted.
     pub(super) line: String,
     /// Errors that only follow another one.
-    pub(super) echoes: Vec<String>,
+    pub(super) secondary_errors: Vec<String>,
     /// The fields that this listing has given for the port.
     seen: HashSet<&'static str>,
     /// Where the fields of mlxlink and mstlink go while their output lasts.
@@ -50,7 +50,7 @@ pub(super) struct Sheet {
     /// Whether the paste has stopped with nothing to close that listing.
     open_ended: bool,
     /// The ports whose state is in words that only the RDMA tools use.
-    vouched: HashSet<(usize, usize)>,
+    stated_by_rdma_tool: HashSet<(usize, usize)>,
     /// Whether ibv_devices printed its heading and no row.
     pub(super) listed_nothing: bool,
     /// Whether the GID listing has lost rows.
@@ -160,7 +160,7 @@ impl Sheet {
     }
 
     pub(super) fn vouch_for_port(&mut self) {
-        self.vouched.extend(self.device.zip(self.port));
+        self.stated_by_rdma_tool.extend(self.device.zip(self.port));
     }
 
     /// The port that a row of a GID listing belongs to. A listing replaces an earlier one, unless it is filtered.
@@ -230,7 +230,7 @@ impl Sheet {
         }
         let mut facts = self.facts;
         if facts.unread_errors.is_empty() && facts.clues.keys().all(|clue| clue.is_survivable()) {
-            facts.unread_errors = self.echoes;
+            facts.unread_errors = self.secondary_errors;
         }
         for (name, interface) in &mut facts.interfaces {
             interface.strict_arp = self.strict_arp.contains(name) || self.strict_arp.contains("all");
@@ -242,10 +242,10 @@ impl Sheet {
             let named = !device.name.is_empty();
             let mut places = (0..).map(|port| (index, port));
             device.ports.retain(|port| {
-                let vouched = places.next().is_some_and(|place| self.vouched.contains(&place));
+                let stated_by_rdma_tool = places.next().is_some_and(|place| self.stated_by_rdma_tool.contains(&place));
                 let detail = port.phys_state.is_some() || port.link.is_some() || port.active_mtu.is_some();
                 let listed = named && port.number.is_some();
-                vouched
+                stated_by_rdma_tool
                     || detail
                     || !port.gids.is_empty()
                     || listed && (port.state.is_some() || port.interface.is_some())

@@ -1,4 +1,4 @@
-//! The TCP connection on which two doctors compare notes, one line of JSON at a time.
+//! The TCP connection on which two hosts exchange their facts, one line of JSON at a time.
 
 use std::io::{self, BufRead, BufReader, ErrorKind, Read};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, TcpStream, ToSocketAddrs};
@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 /// The version of the conversation. A release that changes it must still speak this one.
 const VERSION: u32 = 1;
 const MAX_LINE: u64 = 1 << 20;
-/// TCP never merges records, and ones this small get through the very faults of MTU that we are here to find.
+/// TCP never merges records, and ones this small get through a path with a wrong MTU, which the test must find.
 const SEGMENT: usize = 200;
 const GREETING_TIMEOUT: Duration = Duration::from_secs(10);
 /// Longer than the peer needs for any one step.

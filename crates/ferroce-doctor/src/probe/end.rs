@@ -18,7 +18,7 @@ const BULK: usize = 2 * LARGEST_MTU + 100;
 /// Eight tries of 4.096 µs × 2 to this power make about two seconds.
 const ACK_TIMEOUT: u8 = 16;
 /// Longer than the tries, so that a lost packet is reported by the device's own status.
-const PATIENCE: Duration = Duration::from_secs(15);
+const STEP_TIMEOUT: Duration = Duration::from_secs(15);
 
 /// The step that failed, and why.
 pub(super) type Failure = (Step, String);
@@ -96,7 +96,7 @@ impl End {
                 Step::Write => self.qp.write(self.pd.alloc_from(&bytes)?, remote.slice(..BULK)?, 0)?,
                 _ => self.qp.send(self.pd.alloc_from(&bytes)?, 0)?,
             }
-            Ok(self.sent.wait(PATIENCE)?.into_buf()?.to_vec())
+            Ok(self.sent.wait(STEP_TIMEOUT)?.into_buf()?.to_vec())
         };
         // The device's guesses at why a peer is silent are about mistakes in programs, which this test rules out.
         let delivered = request().map_err(|error| match error.status() {
@@ -122,7 +122,7 @@ impl End {
                 }
             }
             _ => {
-                let completion = self.received.wait(PATIENCE).map_err(at(step))?;
+                let completion = self.received.wait(STEP_TIMEOUT).map_err(at(step))?;
                 completion.result().map_err(at(step))?;
                 compare(step, completion.data(), &bytes)
             }

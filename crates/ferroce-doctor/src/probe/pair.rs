@@ -7,7 +7,7 @@ use super::end::{End, Failure, STEPS};
 use super::{SoftDevice, side};
 use crate::Report;
 use crate::facts::Gid;
-use crate::rules::peer::{self, Meeting, Path, Setback};
+use crate::rules::peer::{self, FailedStep, Meeting, Path};
 
 /// Compares this host with the one at the other end of `channel`, and tries transfers both ways.
 ///
@@ -33,7 +33,7 @@ pub fn with_peer(mut channel: Channel, device: &str, soft: &dyn SoftDevice) -> i
     Ok(peer::judge(&meeting))
 }
 
-fn transfer(channel: &mut Channel, device: &ferroce::Device, paths: [&Path; 2]) -> io::Result<Result<(), Setback>> {
+fn transfer(channel: &mut Channel, device: &ferroce::Device, paths: [&Path; 2]) -> io::Result<Result<(), FailedStep>> {
     let gid = paths[0].address.map(|address| Gid {
         address: ferroce::Gid::from(address).0.into(),
         version: peer::common_version(paths),
@@ -43,22 +43,22 @@ fn transfer(channel: &mut Channel, device: &ferroce::Device, paths: [&Path; 2]) 
     let card = channel.exchange(&end.as_ref().map(End::card).map_err(Failure::clone))?;
     let (mut end, card) = match (end, card) {
         (Ok(end), Ok(card)) => (end, card),
-        (Err(failure), _) => return Ok(Err(Setback { side: 0, failure })),
-        (_, Err(failure)) => return Ok(Err(Setback { side: 1, failure })),
+        (Err(failure), _) => return Ok(Err(FailedStep { side: 0, failure })),
+        (_, Err(failure)) => return Ok(Err(FailedStep { side: 1, failure })),
     };
-    if let Some(setback) = agree(channel, end.connect(&card))? {
-        return Ok(Err(setback));
+    if let Some(failed_step) = agree(channel, end.connect(&card))? {
+        return Ok(Err(failed_step));
     }
     for step in STEPS {
         for our_turn in [channel.caller, !channel.caller] {
-            let mut setback = agree(channel, if our_turn { end.perform(step) } else { Ok(()) })?;
-            if setback.is_none() {
+            let mut failed_step = agree(channel, if our_turn { end.perform(step) } else { Ok(()) })?;
+            if failed_step.is_none() {
                 // Wrong data is charged to the side that sent it, as a lost packet is.
                 let checked = agree(channel, if our_turn { Ok(()) } else { end.verify(step) })?;
-                setback = checked.map(|setback| Setback { side: 1 - setback.side, ..setback });
+                failed_step = checked.map(|failed_step| FailedStep { side: 1 - failed_step.side, ..failed_step });
             }
-            if let Some(setback) = setback {
-                return Ok(Err(setback));
+            if let Some(failed_step) = failed_step {
+                return Ok(Err(failed_step));
             }
         }
     }
@@ -66,10 +66,10 @@ fn transfer(channel: &mut Channel, device: &ferroce::Device, paths: [&Path; 2]) 
 }
 
 /// Tells the peer how a step went here, and returns the failure of either end.
-fn agree(channel: &mut Channel, ours: Result<(), Failure>) -> io::Result<Option<Setback>> {
+fn agree(channel: &mut Channel, ours: Result<(), Failure>) -> io::Result<Option<FailedStep>> {
     let theirs = channel.exchange(&ours)?;
     Ok([ours, theirs]
         .into_iter()
         .enumerate()
-        .find_map(|(side, outcome)| Some(Setback { side, failure: outcome.err()? })))
+        .find_map(|(side, outcome)| Some(FailedStep { side, failure: outcome.err()? })))
 }

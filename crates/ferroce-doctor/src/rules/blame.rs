@@ -1,4 +1,4 @@
-//! Tying a program's failure to what the rest of the paste shows, and owning up to errors that are not understood.
+//! Finds the likely cause of a program's failure in the rest of the paste, and lists errors that are not understood.
 
 use super::Exam;
 use crate::report::Code::{self, *};

@@ -132,7 +132,7 @@ fn no_devices(exam: &mut Exam<'_>, meaning: &Meaning) {
     }
 }
 
-/// Lines that do not bear on whether a port is usable.
+/// Reports the lines that do not bear on whether a port is usable.
 pub(super) fn asides(exam: &mut Exam<'_>) {
     let facts = exam.facts;
     let clues = &facts.clues;

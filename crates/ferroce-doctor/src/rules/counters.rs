@@ -5,7 +5,7 @@ use crate::facts::{Facts, Topic};
 use crate::report::{Check, Code, Level};
 
 /// A paste has totals since boot. A few errors come with any restart of a link or a peer; this many do not.
-const TELLING: u64 = 100;
+const SIGNIFICANT: u64 = 100;
 
 /// Error counters that have a cause in common.
 pub(crate) struct CounterGroup {
@@ -121,10 +121,15 @@ pub(super) fn pasted(exam: &mut Exam<'_>) {
                 }
                 None => format!("packets were lost: {totals}"),
             };
-            exam.add(if most >= TELLING { Level::Warning } else { Level::Note }, Code::CountersNonzero, owner, message)
-                .cite(counted.iter().filter_map(|(name, _)| facts.quote(Topic::Counter, &format!("{owner} {name}"))))
-                .advise(format!("{} These are totals, so first see whether they still rise.", group.cause))
-                .run("ferroce doctor  # on that host, under load");
+            exam.add(
+                if most >= SIGNIFICANT { Level::Warning } else { Level::Note },
+                Code::CountersNonzero,
+                owner,
+                message,
+            )
+            .cite(counted.iter().filter_map(|(name, _)| facts.quote(Topic::Counter, &format!("{owner} {name}"))))
+            .advise(format!("{} These are totals, so first see whether they still rise.", group.cause))
+            .run("ferroce doctor  # on that host, under load");
         }
         let errors = || all.iter().filter(|(name, _)| !name.ends_with("_packets"));
         if exam.findings.len() == start && errors().count() > 0 && errors().all(|(_, counter)| counter.total == Some(0))

@@ -29,7 +29,7 @@ pub fn diagnose(hosts: &[Facts]) -> Report {
     verdict::combine(hosts, hosts.iter().map(examine).collect())
 }
 
-/// Findings in the making.
+/// One host's facts, and the findings so far.
 struct Exam<'a> {
     facts: &'a Facts,
     findings: Vec<Finding>,

@@ -10,7 +10,7 @@ use crate::facts::{Facts, Firewall, Link, RoceVersion, Step};
 use crate::hardware::ROCE_HEADERS;
 use crate::report::{Check, Code, Finding, Level, Report, Verdict, printable};
 
-/// What one host tells the other. It sends facts, not findings, so that no command shown here is a stranger's.
+/// What one host tells the other. It sends facts, not findings, so that no command shown here comes from the peer.
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Side {
     /// The port under test, or why there is none.
@@ -42,14 +42,14 @@ pub(crate) struct Path {
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub(crate) enum Route {
-    /// The main routing table has no say: InfiniBand, a link-local peer, or the same host.
+    /// The main routing table does not apply: InfiniBand, a link-local peer, or the same host.
     NotRouted,
     Through(String),
     Missing(String),
 }
 
 /// A failed step, and the side whose request it was.
-pub(crate) struct Setback {
+pub(crate) struct FailedStep {
     pub(crate) side: usize,
     pub(crate) failure: (Step, String),
 }
@@ -59,7 +59,7 @@ pub(crate) struct Meeting {
     pub(crate) names: [String; 2],
     pub(crate) sides: [Side; 2],
     pub(crate) routes: Option<[Route; 2]>,
-    pub(crate) transfer: Option<Result<(), Setback>>,
+    pub(crate) transfer: Option<Result<(), FailedStep>>,
 }
 
 /// The newest RoCE version that both ends have.
@@ -240,7 +240,7 @@ fn compare(exam: &mut Exam<'_>, meeting: &Meeting, paths @ [a, b]: [&Path; 2]) {
 fn transfer(exam: &mut Exam<'_>, meeting: &Meeting, paths: [&Path; 2], explained: bool) {
     let mtu = paths[0].mtu.min(paths[1].mtu);
     let Some(outcome) = &meeting.transfer else { return };
-    let Err(Setback { side, failure: (step, error) }) = outcome else {
+    let Err(FailedStep { side, failure: (step, error) }) = outcome else {
         return exam.ok(
             Check::Peer,
             "",
@@ -336,7 +336,7 @@ mod tests {
 
     fn faults(paths: [Path; 2], route: Route, failed: Option<Step>) -> Vec<Code> {
         let routes = [Route::Through("ens1".into()), route];
-        let outcome = failed.map_or(Ok(()), |step| Err(Setback { side: 0, failure: (step, "lost".into()) }));
+        let outcome = failed.map_or(Ok(()), |step| Err(FailedStep { side: 0, failure: (step, "lost".into()) }));
         let transfer = can_connect([&paths[0], &paths[1]], &routes).then_some(outcome);
         let sides = paths.map(|path| Side { path: Ok(path), facts: None });
         let report = judge(&Meeting { names: ["a".into(), "b".into()], sides, routes: Some(routes), transfer });

@@ -1,23 +1,26 @@
-//! An open device, and its account of the objects that belong to it.
+//! An open device.
+
+mod events;
+mod objects;
 
 use std::cell::UnsafeCell;
-use std::collections::{BTreeMap, HashMap};
 use std::fs::File;
 use std::mem::offset_of;
 use std::os::fd::AsRawFd;
-use std::sync::{Arc, Condvar, Mutex, MutexGuard, Weak};
+use std::sync::{Arc, Mutex, MutexGuard, Weak};
 
 use ferroce_abi::*;
-use ferroce_provider::{
-    AhHandle, ChannelHandle, CqHandle, DeviceAttr, Errno, Error, Gid, MrHandle, MrInit, MwHandle, PdHandle, Provider,
-    QpHandle, Result, SrqHandle,
-};
+use ferroce_provider::{DeviceAttr, Errno, Error, Provider, Result};
 use ferroce_soft::descriptors::above_standard;
 use ferroce_soft::findings::PerProcess;
 use ferroce_soft::{Config, SoftDevice, fork};
 
+pub(crate) use self::events::Source;
+use self::events::Unacknowledged;
+pub(crate) use self::objects::Resource;
+use self::objects::{Entry, Objects};
 use crate::call::{self, lock};
-use crate::{explain, pinned};
+use crate::pinned;
 
 static OPEN: PerProcess<Mutex<Vec<Weak<Context>>>> = PerProcess::new();
 
@@ -37,9 +40,7 @@ pub(crate) struct Context {
     pub provider: SoftDevice,
     pub device: DeviceAttr,
     objects: Mutex<Objects>,
-    /// By the object's address.
-    unacknowledged: Mutex<HashMap<u64, Debt>>,
-    acknowledged: Condvar,
+    events: Unacknowledged,
     /// Stands for the kernel's command descriptor, which programs may duplicate or examine.
     command: File,
     /// The [`fork::generation`] of the process that opened it.
@@ -50,98 +51,6 @@ pub(crate) struct Context {
 unsafe impl Send for Context {}
 // SAFETY: as above.
 unsafe impl Sync for Context {}
-
-/// The events of an object that were read less those that were acknowledged.
-#[derive(Default)]
-struct Debt {
-    events: i64,
-    is_of_cq: bool,
-}
-
-/// Where an event has come from.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Source {
-    CompletionChannel,
-    Device,
-}
-
-/// What an object holds on to.
-pub(crate) enum Resource {
-    Qp {
-        handle: QpHandle,
-        groups: Vec<(Gid, u16)>,
-    },
-    Ah(AhHandle),
-    Mw(MwHandle),
-    Mr {
-        handle: MrHandle,
-        lkey: u32,
-        pd: PdHandle,
-        init: Box<MrInit>,
-    },
-    Srq(SrqHandle),
-    Cq(CqHandle),
-    Channel(ChannelHandle),
-    Pd(PdHandle),
-    /// This many bytes of the device's memory.
-    DeviceMemory(usize),
-    /// A parent or thread domain, of which the provider knows nothing.
-    Hint,
-}
-
-impl Resource {
-    /// Users come before what they use.
-    fn order(&self) -> u8 {
-        match self {
-            Self::Qp { .. } | Self::Ah(_) => 0,
-            Self::Mw(_) | Self::Srq(_) => 1,
-            Self::Mr { .. } | Self::Cq(_) => 2,
-            Self::Channel(_) | Self::Pd(_) | Self::DeviceMemory(_) | Self::Hint => 3,
-        }
-    }
-}
-
-pub(crate) struct Entry {
-    pub resource: Resource,
-    /// The objects that it keeps busy without the provider knowing.
-    uses: Box<[u32]>,
-    users: u32,
-}
-
-/// A context's live objects, by the number in their C `handle`.
-#[derive(Default)]
-pub(crate) struct Objects {
-    pub entries: BTreeMap<u32, Entry>,
-    next: u32,
-    /// How many of them are a [`Resource::Hint`].
-    pub hints: usize,
-}
-
-impl Objects {
-    pub(crate) fn add(&mut self, resource: Resource, uses: Vec<u32>) -> u32 {
-        while self.entries.contains_key(&self.next) {
-            self.next = self.next.wrapping_add(1);
-        }
-        let id = self.next;
-        self.next = id.wrapping_add(1);
-        self.hints += usize::from(matches!(resource, Resource::Hint));
-        self.entries.insert(id, Entry { resource, uses: Box::default(), users: 0 });
-        self.set_uses(id, uses);
-        id
-    }
-
-    pub(crate) fn set_uses(&mut self, id: u32, uses: Vec<u32>) {
-        let Some(entry) = self.entries.get_mut(&id) else { return };
-        let old = std::mem::replace(&mut entry.uses, uses.as_slice().into());
-        for (used, change) in old.into_iter().map(|id| (id, -1)).chain(uses.into_iter().map(|id| (id, 1))) {
-            self.entries.entry(used).and_modify(|entry| entry.users = entry.users.saturating_add_signed(change));
-        }
-    }
-
-    pub(crate) fn resource(&mut self, id: u32) -> Option<&mut Resource> {
-        self.entries.get_mut(&id).map(|entry| &mut entry.resource)
-    }
-}
 
 impl Context {
     /// `c` has the functions that the inline verbs call.
@@ -160,8 +69,7 @@ impl Context {
             provider,
             device: attr,
             objects: Mutex::default(),
-            unacknowledged: Mutex::default(),
-            acknowledged: Condvar::new(),
+            events: Unacknowledged::default(),
             command,
             generation: fork::generation(),
         });
@@ -207,7 +115,7 @@ impl Context {
         for (_, Entry { resource, .. }) in left {
             if let Resource::Qp { handle, groups, .. } = &resource {
                 for &(group, lid) in groups {
-                    // SAFETY: the QP was in the account, so it is alive.
+                    // SAFETY: the QP was in the table, so it is alive.
                     let _ = unsafe { context.provider.detach_mcast(*handle, group, lid) };
                 }
             }
@@ -222,9 +130,10 @@ impl Context {
         call::require(self.generation == fork::generation(), Errno::EIO, inherited)
     }
 
-    /// As [`require_own`](Self::require_own), but lets a child keep the accounts if the fork caught nobody at them.
-    pub(crate) fn require_accounts(&self) -> Result<()> {
-        let are_free = || self.objects.try_lock().is_ok() && self.unacknowledged.try_lock().is_ok();
+    /// As [`require_own`](Self::require_own), but lets a child use the tables if no thread held their locks at the
+    /// fork.
+    pub(crate) fn require_tables(&self) -> Result<()> {
+        let are_free = || self.objects.try_lock().is_ok() && self.events.is_unlocked();
         self.require_own().or_else(|inherited| if are_free() { Ok(()) } else { Err(inherited) })
     }
 
@@ -237,7 +146,7 @@ impl Context {
         self.objects.try_lock().ok()
     }
 
-    /// Destroys an object in the provider, and takes it out of the account.
+    /// Destroys an object in the provider, and takes it out of the table.
     pub(crate) fn remove(&self, id: u32) -> Result<()> {
         let mut objects = self.objects();
         let entry = objects.entries.get(&id).ok_or_else(|| Errno::ENOENT.because("the object is already destroyed"))?;
@@ -251,7 +160,7 @@ impl Context {
 
     fn release(&self, resource: &Resource) -> Result<()> {
         let provider = &self.provider;
-        // SAFETY: a resource is in the account from its creation until this has succeeded.
+        // SAFETY: a resource is in the table from its creation until this has succeeded.
         unsafe {
             match *resource {
                 Resource::Qp { handle, .. } => provider.destroy_qp(handle),
@@ -269,45 +178,21 @@ impl Context {
         }
     }
 
-    /// Takes an event, and counts it against the object that `about` names, if any.
-    ///
-    /// One lock covers both steps, so that a thread that destroys the object cannot slip between them.
+    /// Takes an event, which must be acknowledged before the object that `about` names can be destroyed.
     pub(crate) fn take_event<E>(
         &self,
         source: Source,
         take: impl FnOnce() -> Result<Option<E>>,
         about: impl FnOnce(&E) -> Option<u64>,
     ) -> Result<Option<E>> {
-        self.require_own()?;
-        let mut unacknowledged = lock(&self.unacknowledged);
-        let event = take()?;
-        if let Some(object) = event.as_ref().and_then(about) {
-            let debt = unacknowledged.entry(object).or_default();
-            debt.events += 1;
-            debt.is_of_cq |= source == Source::CompletionChannel;
-        }
-        Ok(event)
+        self.require_own().and_then(|()| self.events.take(source, take, about))
     }
 
     pub(crate) fn acknowledge(&self, source: Source, object: u64, events: u32) -> Result<()> {
-        self.require_own()?;
-        let mut unacknowledged = lock(&self.unacknowledged);
-        let debt = unacknowledged.entry(object).or_default();
-        debt.events -= i64::from(events);
-        debt.is_of_cq |= source == Source::CompletionChannel;
-        self.acknowledged.notify_all();
-        Ok(())
+        self.require_own().map(|()| self.events.acknowledge(source, object, events))
     }
 
-    /// Waits until an object's events are acknowledged, each exactly once, as libibverbs does.
     pub(crate) fn await_acknowledgements(&self, kind: &str, object: u64) {
-        let owed = |debts: &HashMap<u64, Debt>| debts.get(&object).map_or(0, |debt| debt.events);
-        let describe = |debts: &HashMap<u64, Debt>| {
-            let is_cq = debts.get(&object).is_some_and(|debt| debt.is_of_cq);
-            let is_opposite = |debt: &Debt| is_cq && debt.is_of_cq && debt.events.signum() == -owed(debts).signum();
-            let mistaken = debts.iter().find(|(_, debt)| is_opposite(debt));
-            (format!("{kind} {object:#x}"), mistaken.map(|(&cq, debt)| (cq, debt.events)))
-        };
-        explain::await_acknowledgements(&self.acknowledged, lock(&self.unacknowledged), owed, describe).remove(&object);
+        self.events.wait(kind, object);
     }
 }

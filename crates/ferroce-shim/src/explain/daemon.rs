@@ -1,7 +1,8 @@
 //! Tells a server that daemonizes after `rdma_listen` that its listener has stayed behind.
 //!
-//! Most children want nothing of their parent's listener, so only one that reads its channel is told. To get a child
-//! that polls that far, it loses the channel's writing end: its descriptor becomes readable when the parent ends.
+//! Most children want nothing of their parent's listener, so only one that reads its channel gets the
+//! explanation. A child that polls first would never get that far. So children close the channel's writing end, and
+//! their descriptor becomes readable when the parent ends.
 
 use std::net::SocketAddr;
 use std::os::fd::RawFd;
@@ -13,7 +14,7 @@ use ferroce_provider::{Errno, Error};
 use ferroce_soft::findings::lock_at_exit;
 use ferroce_soft::fork::Guarded;
 
-/// A child reads its parent's. It gives up on the lock, which the fork may have caught held.
+/// A child reads its copy of the parent's list. It does not wait for the lock, which may have been held at the fork.
 static LISTENING: Mutex<Vec<Listening>> = Mutex::new(Vec::new());
 
 /// A channel that has had a listener.
@@ -21,15 +22,15 @@ struct Listening {
     channel: usize,
     pid: u32,
     address: SocketAddr,
-    _bell: Option<Guarded<RawFd>>,
+    _writer: Option<Guarded<RawFd>>,
 }
 
-/// `bell` is the descriptor that makes the channel's readable.
-pub(crate) fn on_listen(channel: *mut rdma_event_channel, bell: RawFd, address: SocketAddr) {
+/// `writer` is the writing end of the channel's descriptor.
+pub(crate) fn on_listen(channel: *mut rdma_event_channel, writer: RawFd, address: SocketAddr) {
     on_channel_end(channel);
     if let Some(mut listening) = lock_at_exit(&LISTENING) {
-        let _bell = Guarded::new(|| Ok(bell)).ok();
-        listening.push(Listening { channel: channel.addr(), pid: process::id(), address, _bell });
+        let _writer = Guarded::new(|| Ok(writer)).ok();
+        listening.push(Listening { channel: channel.addr(), pid: process::id(), address, _writer });
     }
 }
 

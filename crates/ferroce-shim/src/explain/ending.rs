@@ -1,4 +1,5 @@
-//! Prints the [last words](last_words) of a process that fails: in `exit`, in `_exit`, or at a [signal](super::signals).
+//! Prints the [last words](last_words) of a process that fails: in `exit`, in `_exit`, or at a
+//! [signal](super::signals).
 
 use std::ffi::{c_int, c_void};
 use std::fmt::Write as _;
@@ -12,7 +13,7 @@ use ferroce_soft::findings::{self, Severity};
 
 use super::{probing, signals};
 use crate::call;
-use crate::interpose::{Next, Word, stand_before};
+use crate::interpose::{Next, Word, interpose};
 
 unsafe extern "C" {
     /// glibc's `atexit` that tells the status.
@@ -20,15 +21,16 @@ unsafe extern "C" {
 }
 
 /// How long a full standard error may hold up the end, for each line.
-const PATIENCE_MS: c_int = 200;
+const WRITE_TIMEOUT_MS: c_int = 200;
 
 /// Null, or a box that belongs to whoever swaps it out. So a crash finds a whole one, also while it is being replaced.
-static TESTAMENT: AtomicPtr<Testament> = AtomicPtr::new(ptr::null_mut());
+static PREPARED: AtomicPtr<Prepared> = AtomicPtr::new(ptr::null_mut());
 
-/// The process whose testament that is. A child inherits it, and after `vfork` even shares it.
+/// The process that has prepared it. A child inherits it, and after `vfork` even shares it.
 static OWNER: AtomicU32 = AtomicU32::new(0);
 
-struct Testament {
+/// The last words, in a form that a signal handler can print.
+struct Prepared {
     line_end: String,
     is_printed: bool,
     words: Vec<LastWord>,
@@ -51,8 +53,8 @@ pub(super) fn watch() {
 
 fn replace(words: &[LastWord]) {
     let is_printed = findings::is_printed(Severity::Error);
-    let testament = Testament { line_end: findings::line_end(), is_printed, words: words.to_vec() };
-    let replaced = TESTAMENT.swap(Box::into_raw(Box::new(testament)), SeqCst);
+    let prepared = Prepared { line_end: findings::line_end(), is_printed, words: words.to_vec() };
+    let replaced = PREPARED.swap(Box::into_raw(Box::new(prepared)), SeqCst);
     OWNER.store(process::id(), SeqCst);
     if !replaced.is_null() {
         // SAFETY: it is a box, and the swap made it ours.
@@ -69,9 +71,9 @@ pub(super) fn is_owner() -> bool {
 
 /// Prints the last words, once, and returns them. A signal handler may call this.
 pub(super) fn tell(ending: Ending) -> &'static [LastWord] {
-    let taken = if is_owner() { TESTAMENT.swap(ptr::null_mut(), SeqCst) } else { return &[] };
+    let taken = if is_owner() { PREPARED.swap(ptr::null_mut(), SeqCst) } else { return &[] };
     // SAFETY: it is null or a box, which the swap made ours. It is leaked, as a handler may not free.
-    let Some(Testament { line_end, is_printed, words }) = (unsafe { taken.as_ref() }) else { return &[] };
+    let Some(Prepared { line_end, is_printed, words }) = (unsafe { taken.as_ref() }) else { return &[] };
     let errno = call::get_errno();
     if *is_printed {
         // This makes calls that are cancellation points, and cannot be unwound.
@@ -104,7 +106,7 @@ fn write_line(parts: [&str; 5]) {
     let mut stderr = libc::pollfd { fd: libc::STDERR_FILENO, events: libc::POLLOUT, revents: 0 };
     // SAFETY: the calls are async-signal-safe, and get arrays of the lengths that they are told.
     unsafe {
-        if libc::poll(&mut stderr, 1, PATIENCE_MS) == 1 && stderr.revents == libc::POLLOUT {
+        if libc::poll(&mut stderr, 1, WRITE_TIMEOUT_MS) == 1 && stderr.revents == libc::POLLOUT {
             let write = || usize::try_from(libc::writev(stderr.fd, parts.as_ptr(), parts.len() as c_int));
             _ = without_signal(|| write().map_err(|_| std::io::Error::last_os_error()));
         }
@@ -127,7 +129,7 @@ extern "C" fn at_exit(status: c_int, _: *mut c_void) {
     });
 }
 
-stand_before! {
+interpose! {
     exit_at_once => _exit _Exit quick_exit;
 }
 

@@ -2,7 +2,7 @@
 
 mod acknowledgements;
 pub(crate) mod daemon;
-#[allow(non_snake_case, reason = "it stands before `_Exit`")]
+#[allow(non_snake_case, reason = "it interposes `_Exit`")]
 mod ending;
 mod probing;
 mod signals;
@@ -94,17 +94,17 @@ impl Verb {
     /// `on_known_limit` gets a limit that the program seems to probe for.
     #[cold]
     fn on_failure(self, error: &Error, on_known_limit: fn(&'static str, &Error)) {
-        if !is_news(self.0, error) {
+        if !needs_explaining(self.0, error) {
             return;
         }
         match error.errno() {
             // That is how a program learns what a device offers.
             Errno::EOPNOTSUPP | Errno::ENOSYS => probing::on_probe(self.0, error),
-            Errno::EBUSY if self.ends_an_object() => probing::on_untidy_end(self.0, error),
+            Errno::EBUSY if self.ends_an_object() => probing::on_failed_cleanup(self.0, error),
             // Programs disconnect on their way out, whether or not they have connected.
-            _ if self.0 == "rdma_disconnect" => probing::on_untidy_end(self.0, error),
+            _ if self.0 == "rdma_disconnect" => probing::on_failed_cleanup(self.0, error),
             // A client may give up while its request waits.
-            _ if error.is_limit() && self.answers_a_peer() => probing::on_untidy_end(self.0, error),
+            _ if error.is_limit() && self.answers_a_peer() => probing::on_failed_cleanup(self.0, error),
             // The next transition to succeed is more likely the one that stops the QP than another try.
             _ if error.is_limit() && self.0 != "ibv_modify_qp" => {
                 if !probing::on_limit(self.0, error) {
@@ -140,7 +140,7 @@ impl Probe {
     pub(crate) fn watch<T>(self, outcome: Result<T>) -> Result<T> {
         match &outcome {
             Ok(_) => last_words::doubt(|topic| topic == Topic::Call(self.0)),
-            Err(error) if is_news(self.0, error) => probing::on_probe(self.0, error),
+            Err(error) if needs_explaining(self.0, error) => probing::on_probe(self.0, error),
             Err(_) => {}
         }
         outcome
@@ -149,7 +149,7 @@ impl Probe {
 
 /// Logs a failure, and tells whether it needs explaining. A call to wait or to try again does not.
 #[cold]
-fn is_news(call: &'static str, error: &Error) -> bool {
+fn needs_explaining(call: &'static str, error: &Error) -> bool {
     begin();
     tracing::debug!(target: "ferroce::verbs", call, "failed: {error}");
     !matches!(error.errno(), Errno::EAGAIN | Errno::EINTR) && error.reason() != EXPLAINED

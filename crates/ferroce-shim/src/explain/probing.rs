@@ -61,7 +61,7 @@ pub(crate) fn on_qp_used() {
 
 /// The program is ready for traffic, so it has done without whatever it was refused.
 pub(crate) fn on_setup_done() {
-    // Not so a limit that it may have ignored: the NULL that it got is often used only now.
+    // A refusal that is still held stays a suspect: the NULL that the program got is often used only now.
     let state = IS_HOLDING.load(Relaxed).then(|| lock(STATE.get()));
     let is_held = |call| state.iter().flat_map(|state| &state.held).any(|held| held.call == call);
     last_words::doubt(|topic| matches!(topic, Topic::Call(call) if !is_held(call)));
@@ -70,12 +70,12 @@ pub(crate) fn on_setup_done() {
 #[inline]
 pub(super) fn on_success(call: &'static str) {
     if IS_HOLDING.load(Relaxed) {
-        forgive(call);
+        on_retry_succeeded(call);
     }
 }
 
 #[cold]
-fn forgive(call: &'static str) {
+fn on_retry_succeeded(call: &'static str) {
     let mut state = lock(STATE.get());
     if let Some(index) = state.held.iter().position(|held| held.is_limit && held.call == call) {
         let held = state.held.remove(index);
@@ -102,7 +102,7 @@ pub(super) fn on_probe(call: &'static str, error: &Error) {
     last_words::keep(Word::new(Topic::Call(call), sentence(call, error)));
 }
 
-pub(super) fn on_untidy_end(call: &'static str, error: &Error) {
+pub(super) fn on_failed_cleanup(call: &'static str, error: &Error) {
     findings::record(Severity::Error, "failed-call", sentence(call, error));
     hold(lock(STATE.get()), call, error, false);
 }
@@ -129,7 +129,7 @@ impl State {
 
 fn tell(mut state: MutexGuard<'_, State>, is_due: impl Fn(&Held) -> bool) {
     for held in state.held.extract_if(.., |held| is_due(held)) {
-        // Told before it is forgotten, so that a crash at any moment has one or the other.
+        // Reported before it leaves the last words, so that a crash at any moment shows it.
         if held.is_limit {
             report(held.call, &held.error);
         }

@@ -1,6 +1,6 @@
-//! Catches the signals that end a process, while it has last words. Each then takes the course that it would have taken.
+//! Catches the signals that end a process, while it has last words. Each then has its usual effect.
 //!
-//! Programs decide by the action that they find, and call it. So this stands before `sigaction` and `signal`, which show
+//! Programs inspect the installed action, and chain to it. So this interposes `sigaction` and `signal`, which show
 //! neither these handlers nor those that guard the device's accesses.
 
 use std::ffi::{c_int, c_void};
@@ -11,9 +11,9 @@ use ferroce_dma::guarded;
 use libc::{SIG_DFL, SIG_IGN, sigaction as Action};
 
 use super::ending::{Ending, is_owner, tell};
-use crate::interpose::{Next, Word, stand_before};
+use crate::interpose::{Next, Word, interpose};
 
-/// Ours goes before the program's handler of these.
+/// For these our handler is installed over the program's, and calls that.
 const CRASHES: [c_int; 5] = [libc::SIGABRT, libc::SIGSEGV, libc::SIGBUS, libc::SIGILL, libc::SIGFPE];
 
 /// A program that handles or ignores one of these is left alone: it need not end.
@@ -32,15 +32,16 @@ const TERMINATIONS: [c_int; 9] = [
 /// What printing needs of an alternate stack, with room for the kernel's frame.
 const LEAST_STACK: usize = 8 << 10;
 
-/// What each of the crashes did before, or null for the default. The boxes are never freed, as a handler may be reading them.
+/// What each of the crashes did before, or null for the default. The boxes are never freed, as a handler may be reading
+/// them.
 static BEFORE: [AtomicPtr<Action>; CRASHES.len()] = [const { AtomicPtr::new(ptr::null_mut()) }; _];
 
-/// Whether ours has been put over that and not taken down. If another lies over ours, we must not chain to ourselves.
+/// Whether our handler is in the signal's chain. If another has been installed over it, we must not chain to ourselves.
 static IS_CHAINED: [AtomicBool; CRASHES.len()] = [const { AtomicBool::new(false) }; _];
 
 static IS_CATCHING: AtomicBool = AtomicBool::new(false);
 
-/// Puts the handlers up or takes them down. Calls must not overlap.
+/// Installs or removes the handlers. Calls must not overlap.
 pub(super) fn catch(is_wanted: bool) {
     if IS_CATCHING.swap(is_wanted, SeqCst) == is_wanted {
         return;
@@ -131,7 +132,7 @@ fn hidden_by(signal: c_int, handler: usize) -> Option<Action> {
     std::iter::successors(under(handler), |found| under(found.sa_sigaction)).take(CRASHES.len()).last()
 }
 
-stand_before! {
+interpose! {
     change_action => sigaction;
     change_handler => signal bsd_signal sysv_signal __sysv_signal;
 }
@@ -183,7 +184,7 @@ fn tell_if_room(ending: Ending) {
     }
 }
 
-fn take_default_course(signal: c_int) {
+fn raise_with_default_action(signal: c_int) {
     exchange(signal, Some(&action(SIG_DFL)));
     // SAFETY: it has no precondition, and is async-signal-safe.
     unsafe { libc::raise(signal) };
@@ -191,7 +192,7 @@ fn take_default_course(signal: c_int) {
 
 extern "C" fn on_termination(signal: c_int) {
     tell_if_room(Ending::Signal);
-    take_default_course(signal);
+    raise_with_default_action(signal);
 }
 
 extern "C" fn on_crash(signal: c_int, info: *mut libc::siginfo_t, context: *mut c_void) {
@@ -199,17 +200,17 @@ extern "C" fn on_crash(signal: c_int, info: *mut libc::siginfo_t, context: *mut 
     match before.sa_sigaction {
         SIG_DFL => {
             tell_if_room(Ending::Crash);
-            take_default_course(signal);
+            raise_with_default_action(signal);
         }
         handler => {
             if before.sa_flags & libc::SA_RESETHAND != 0 {
                 follow(signal);
             }
-            type Informed = extern "C" fn(c_int, *mut libc::siginfo_t, *mut c_void);
+            type InfoHandler = extern "C" fn(c_int, *mut libc::siginfo_t, *mut c_void);
             // SAFETY: the program installed this function, with the signature that its flags say.
             unsafe {
                 if before.sa_flags & libc::SA_SIGINFO != 0 {
-                    mem::transmute::<usize, Informed>(handler)(signal, info, context);
+                    mem::transmute::<usize, InfoHandler>(handler)(signal, info, context);
                 } else {
                     mem::transmute::<usize, extern "C" fn(c_int)>(handler)(signal);
                 }

@@ -1,10 +1,10 @@
-//! Stands before libc's socket functions. Each calls libc first, and returns at once for nearly all other sockets.
+//! Interposes libc's socket functions. Each calls libc first, and returns at once for nearly all other sockets.
 //!
 //! Threads are cancelled in these, so nothing with a destructor is alive during libc's call.
 //!
 //! # Safety
 //!
-//! Each function here needs arguments that suit the one that it stands before.
+//! Each function here needs arguments that suit the one that it interposes.
 
 use std::ffi::{c_int, c_void};
 use std::os::fd::BorrowedFd;
@@ -13,13 +13,13 @@ use ferroce_provider::{Errno, Error, Result};
 
 use super::{nldev, socket};
 use crate::call;
-use crate::interpose::{Next, Word, stand_before};
+use crate::interpose::{Next, Word, interpose};
 
 type Arguments = [Word; 6];
 
 const FAILED: Word = Word::MAX;
 
-stand_before! {
+interpose! {
     @with [a b c d e f]
     open => socket;
     send_buffer => send sendto;

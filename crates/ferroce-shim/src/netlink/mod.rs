@@ -2,7 +2,7 @@
 //!
 //! | Module | Is |
 //! |---|---|
-//! | [`calls`] | libc's socket functions, which we stand before |
+//! | [`calls`] | libc's socket functions, which we interpose |
 //! | [`socket`] | the socket that the program gets, and the way of a reply into it |
 //! | [`message`] | netlink's headers and attributes |
 //! | [`nldev`] | the answer to each command |

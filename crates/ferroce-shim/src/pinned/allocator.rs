@@ -2,8 +2,8 @@
 //!
 //! They may be made under any lock of ours, so each holds an [`Entry`]: a `free` or `munmap` within it waits for none.
 //!
-//! An allocator such as tcmalloc drops pages under its own lock. We allocate when we hear of that, and wait for threads
-//! that do. So beside one we keep a heap of our own.
+//! An allocator such as tcmalloc drops pages under its own lock. Our hook for that allocates, and waits for threads
+//! that allocate, which would deadlock. So beside such an allocator we keep a heap of our own.
 
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::sync::OnceLock;
@@ -22,12 +22,12 @@ static ALLOCATOR: Own = Own;
 
 #[inline]
 fn with_heap<T>(call: impl FnOnce(&dyn GlobalAlloc) -> T) -> T {
-    static IS_APART: OnceLock<bool> = OnceLock::new();
+    static HAS_OWN_HEAP: OnceLock<bool> = OnceLock::new();
     let _entry = Entry::new();
-    let is_apart = IS_APART.get().copied().unwrap_or_else(|| {
+    let has_own_heap = HAS_OWN_HEAP.get().copied().unwrap_or_else(|| {
         // Found first: it takes the loader's lock, whose holder may be waiting for the initialisation.
         let is_foreign = has_foreign_allocator();
-        *IS_APART.get_or_init(|| {
+        *HAS_OWN_HEAP.get_or_init(|| {
             if is_foreign {
                 // SAFETY: it runs once, and nothing has been allocated yet.
                 unsafe { dlmalloc::enable_alloc_after_fork() };
@@ -35,10 +35,10 @@ fn with_heap<T>(call: impl FnOnce(&dyn GlobalAlloc) -> T) -> T {
             is_foreign
         })
     });
-    if is_apart { call(&GlobalDlmalloc) } else { call(&System) }
+    if has_own_heap { call(&GlobalDlmalloc) } else { call(&System) }
 }
 
-/// A sanitizer is none: it must see our memory, to know what the program has leaked.
+/// A sanitizer does not count: it must see our memory, to know what the program has leaked.
 #[cold]
 fn has_foreign_allocator() -> bool {
     let errno = get_errno();

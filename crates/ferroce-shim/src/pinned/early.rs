@@ -13,7 +13,8 @@ static COUNT: AtomicUsize = AtomicUsize::new(0);
 
 /// Keeps a block until it is [released](release_all). True, once, if that must be now.
 ///
-/// It calls nothing, since the caller may be a sanitizer that is not ready yet. What the look-up itself frees is leaked.
+/// It calls nothing, since the caller may be a sanitizer that is not ready yet. What the look-up itself frees is
+/// leaked.
 pub(super) fn keep(block: *mut c_void) -> bool {
     let count = COUNT.fetch_add(1, Relaxed);
     WAITING.get(count).inspect(|place| place.store(block, Release));

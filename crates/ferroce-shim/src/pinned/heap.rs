@@ -1,4 +1,4 @@
-//! Stands before the functions in which glibc's allocator gives pages back, by calls that nothing can stand before.
+//! Interposes the functions in which glibc's allocator gives pages back, by internal calls that cannot be interposed.
 //!
 //! A large block has a mapping of its own, which goes with it. One in a heap stays mapped, until this or any later call
 //! shrinks the heap. So the devices halt during those that can, and what has gone is found afterwards. Other
@@ -6,7 +6,7 @@
 //!
 //! # Safety
 //!
-//! Each function here that takes arguments needs them to suit the one that it stands before.
+//! Each function here that takes arguments needs them to suit the one that it interposes.
 
 use std::cell::Cell;
 use std::ptr;
@@ -17,20 +17,20 @@ use ferroce_dma::fault_in;
 use ferroce_sync::Entry;
 
 use super::chunk::{Chunk, SMALLEST};
-use super::ledger::{Ledger, has_freed};
+use super::registry::{Registry, has_freed};
 use super::trim::{self, Reach};
-use super::{KEPT_ALL, KEPT_NONE, Late, Watch, early, filter, is_held, page_up, taking};
+use super::{Deferred, KEPT_ALL, KEPT_NONE, Tracker, early, filter, is_held, page_up, removing_pages};
 use crate::errno::{get_errno, set_errno};
-use crate::interpose::{Next, Word, stand_before};
+use crate::interpose::{Next, Word, interpose};
 use crate::lookup::is_glibcs;
 
 /// More than glibc adds to the end of a block.
 const PADDING: u64 = 32;
 
-/// Set once memory has been registered, if the allocator behind us is glibc's.
+/// Set once memory has been registered, if the allocator that we forward to is glibc's.
 static IS_WATCHING: AtomicBool = AtomicBool::new(false);
 
-stand_before! {
+interpose! {
     release => free;
     resize => realloc;
     shrink => malloc_trim;
@@ -56,7 +56,7 @@ pub(super) fn start_watching() {
 ///
 /// `block` is null, or allocated.
 #[inline]
-unsafe fn of_concern(block: Word) -> Option<Chunk> {
+unsafe fn if_watched(block: Word) -> Option<Chunk> {
     if block == 0 || !IS_WATCHING.load(Relaxed) {
         return None;
     }
@@ -70,7 +70,7 @@ unsafe fn of_concern(block: Word) -> Option<Chunk> {
 unsafe fn release(next: &Next, arguments @ [block, ..]: [Word; 5]) -> Word {
     // SAFETY: the caller's promise.
     unsafe {
-        match of_concern(block) {
+        match if_watched(block) {
             None if next.is_found() => next.call(arguments),
             None => release_early(block),
             Some(chunk) => release_watched(chunk, block),
@@ -116,12 +116,12 @@ extern "C" fn end_early_phase() {
 unsafe fn release_watched(chunk: Chunk, block: Word) -> Word {
     // SAFETY: the caller's promise.
     let pass_on = || unsafe { next::free.call([block, 0, 0, 0, 0]) };
-    match (chunk.mapping(), Watch::get()) {
-        (Some(pages), _) => taking(pages, "free", || (pass_on(), KEPT_NONE)),
+    match (chunk.mapping(), Tracker::get()) {
+        (Some(pages), _) => removing_pages(pages, "free", || (pass_on(), KEPT_NONE)),
         (None, None) => pass_on(),
-        (None, Some(watch)) => match Entry::new() {
-            Some(entry) => in_heap(watch, entry, chunk, "free", pass_on),
-            None if postpone(watch, chunk, block) => 0,
+        (None, Some(tracker)) => match Entry::new() {
+            Some(entry) => in_heap(tracker, entry, chunk, "free", pass_on),
+            None if postpone(tracker, chunk, block) => 0,
             None => pass_on(),
         },
     }
@@ -135,12 +135,12 @@ unsafe fn resize(next: &Next, arguments @ [block, size, ..]: [Word; 5]) -> Word 
     // SAFETY: the caller's promise.
     let pass_on = || unsafe { next.call(arguments) };
     // SAFETY: as above.
-    let Some((chunk, watch)) = unsafe { of_concern(block) }.and_then(|chunk| Some((chunk, Watch::get()?))) else {
+    let Some((chunk, tracker)) = unsafe { if_watched(block) }.and_then(|chunk| Some((chunk, Tracker::get()?))) else {
         return pass_on();
     };
     let Some(pages) = chunk.mapping() else {
         return match Entry::new() {
-            Some(entry) => in_heap(watch, entry, chunk, "realloc", pass_on),
+            Some(entry) => in_heap(tracker, entry, chunk, "realloc", pass_on),
             // SAFETY: the caller's promise.
             None if size > 0 && may_trim_region(chunk) => unsafe { copy_and_release(chunk, block, size) },
             None => pass_on(),
@@ -156,7 +156,7 @@ unsafe fn resize(next: &Next, arguments @ [block, size, ..]: [Word; 5]) -> Word 
     };
     // A block that grows may well stay where it is, and must then not seem lost meanwhile.
     let Some(entry) = (!stays && is_held(&pages)).then(Entry::new).flatten() else {
-        return taking(if stays { page_up(end)..pages.end } else { pages }, "realloc", resize);
+        return removing_pages(if stays { page_up(end)..pages.end } else { pages }, "realloc", resize);
     };
     let kept_until = Cell::new(KEPT_ALL);
     let pass_on = || {
@@ -164,10 +164,10 @@ unsafe fn resize(next: &Next, arguments @ [block, size, ..]: [Word; 5]) -> Word 
         kept_until.set(kept);
         result
     };
-    with_result(watch, &entry, pass_on, |ledger, call| {
-        ledger.lose_in(&entry, "realloc", |ledger| {
+    with_result(tracker, &entry, pass_on, |registry, call| {
+        registry.lose_in(&entry, "realloc", |registry| {
             call();
-            ledger.intact(&(kept_until.get().clamp(pages.start, pages.end)..pages.end))
+            registry.intact(&(kept_until.get().clamp(pages.start, pages.end)..pages.end))
         });
     })
 }
@@ -189,56 +189,59 @@ unsafe fn copy_and_release(chunk: Chunk, block: Word, size: Word) -> Word {
 unsafe fn shrink(next: &Next, arguments: [Word; 5]) -> Word {
     // SAFETY: the caller's promise.
     let pass_on = || unsafe { next.call(arguments) };
-    let Some((watch, entry)) = Watch::get().filter(|_| has_freed()).zip(Entry::new()) else { return pass_on() };
-    with_result(watch, &entry, pass_on, |ledger, call| halted(&entry, ledger, "malloc_trim", Reach::Anywhere, call))
+    let Some((tracker, entry)) = Tracker::get().filter(|_| has_freed()).zip(Entry::new()) else { return pass_on() };
+    with_result(tracker, &entry, pass_on, |registry, call| {
+        halted(&entry, registry, "malloc_trim", Reach::Anywhere, call)
+    })
 }
 
 /// Runs a call that frees a chunk in a heap, or a part of it.
-fn in_heap(watch: &Watch, entry: Entry, chunk: Chunk, by: &'static str, pass_on: impl Fn() -> Word) -> Word {
-    let ledger = watch.read(&entry);
-    let is_plain =
-        !needs_halt(&ledger, chunk) && (!ledger.holds(&chunk.block()) || ledger.in_use(&chunk.block()).is_empty());
-    drop(ledger);
+fn in_heap(tracker: &Tracker, entry: Entry, chunk: Chunk, by: &'static str, pass_on: impl Fn() -> Word) -> Word {
+    let registry = tracker.read(&entry);
+    let is_plain = !needs_halt(&registry, chunk)
+        && (!registry.holds(&chunk.block()) || registry.in_use(&chunk.block()).is_empty());
+    drop(registry);
     if is_plain {
         drop(entry);
         return pass_on();
     }
-    with_result(watch, &entry, pass_on, |ledger, call| {
-        let freed = ledger.in_use(&chunk.block());
+    with_result(tracker, &entry, pass_on, |registry, call| {
+        let freed = registry.in_use(&chunk.block());
         freed.iter().for_each(|part| _ = fault_in(part.clone()));
-        ledger.note_freed(freed);
-        if needs_halt(ledger, chunk) { halted(&entry, ledger, by, Reach::Tops, call) } else { call() }
+        registry.note_freed(freed);
+        if needs_halt(registry, chunk) { halted(&entry, registry, by, Reach::Tops, call) } else { call() }
     })
 }
 
 /// A large chunk has glibc merge the small ones that it has kept apart, so then the heap may shrink anywhere.
-fn needs_halt(ledger: &Ledger, chunk: Chunk) -> bool {
-    let freed = ledger.freed();
+fn needs_halt(registry: &Registry, chunk: Chunk) -> bool {
+    let freed = registry.freed();
     !freed.is_empty() && chunk.trimmable().is_some_and(|merged| !chunk.is_small() || freed.overlaps(&merged))
 }
 
 /// Has `change` make a call, and returns that call's result and `errno`.
 fn with_result(
-    watch: &Watch,
+    tracker: &Tracker,
     entry: &Entry,
     pass_on: impl Fn() -> Word,
-    change: impl FnOnce(&mut Ledger, &mut dyn FnMut()),
+    change: impl FnOnce(&mut Registry, &mut dyn FnMut()),
 ) -> Word {
     let (errno, mut outcome) = (get_errno(), None);
     let mut call = || {
         set_errno(errno);
         outcome = Some((pass_on(), get_errno()));
     };
-    watch.change(entry, |ledger| change(ledger, &mut call));
+    tracker.change(entry, |registry| change(registry, &mut call));
     outcome.map_or_else(pass_on, |(result, errno)| {
         set_errno(errno);
         result
     })
 }
 
-/// Hooks behind us cannot mind our locks, since they run under the arena's too.
-fn halted(entry: &Entry, ledger: &mut Ledger, by: &'static str, reach: Reach, call: &mut dyn FnMut()) {
-    ledger.lose_in(entry, by, |ledger| trim::observe(ledger.freed(), reach, &mut *call));
+/// Runs `call` with the devices halted. Our locks do not endanger other libraries' hooks within it, which must already
+/// cope with running under the arena's lock.
+fn halted(entry: &Entry, registry: &mut Registry, by: &'static str, reach: Reach, call: &mut dyn FnMut()) {
+    registry.lose_in(entry, by, |registry| trim::observe(registry.freed(), reach, &mut *call));
 }
 
 fn may_trim_region(chunk: Chunk) -> bool {
@@ -246,15 +249,15 @@ fn may_trim_region(chunk: Chunk) -> bool {
 }
 
 /// Keeps a block for now if the heap might shrink without it. That also shields what lies below from later calls.
-fn postpone(watch: &Watch, chunk: Chunk, block: Word) -> bool {
-    let is_needed = |ledger: &Ledger| chunk.trimmable().is_some_and(|merged| ledger.freed().overlaps(&merged));
-    may_trim_region(chunk) && watch.postpone(Late::Free(block), is_needed)
+fn postpone(tracker: &Tracker, chunk: Chunk, block: Word) -> bool {
+    let is_needed = |registry: &Registry| chunk.trimmable().is_some_and(|merged| registry.freed().overlaps(&merged));
+    may_trim_region(chunk) && tracker.postpone(Deferred::Free(block), is_needed)
 }
 
 /// # Safety
 ///
 /// `block` is the caller's to free.
-pub(super) unsafe fn free_late(entry: &Entry, ledger: &mut Ledger, block: Word) {
+pub(super) unsafe fn free_deferred(entry: &Entry, registry: &mut Registry, block: Word) {
     // SAFETY: the caller's promise.
-    halted(entry, ledger, "free", Reach::Tops, &mut || _ = unsafe { next::free.call([block, 0, 0, 0, 0]) });
+    halted(entry, registry, "free", Reach::Tops, &mut || _ = unsafe { next::free.call([block, 0, 0, 0, 0]) });
 }

@@ -1,13 +1,13 @@
-//! Stands before `dlclose`, in which the loader unmaps libraries with their static buffers.
+//! Interposes `dlclose`, in which the loader unmaps libraries with their static buffers.
 //!
 //! Which ones go is known only afterwards, and devices cannot halt meanwhile: destructors deregister memory.
 
 use std::ffi::{c_int, c_void};
 
-use super::{Addresses, KEPT_NONE, Watch, filter, taking_each};
-use crate::interpose::{Next, Word, stand_before};
+use super::{Addresses, KEPT_NONE, Tracker, filter, removing_each};
+use crate::interpose::{Next, Word, interpose};
 
-stand_before! {
+interpose! {
     unload => dlclose;
 }
 
@@ -15,7 +15,7 @@ stand_before! {
 ///
 /// The arguments suit `dlclose`.
 unsafe fn unload(next: &Next, arguments: [Word; 5]) -> Word {
-    let before = if Watch::get().is_some() { segments() } else { Vec::new() };
+    let before = if Tracker::get().is_some() { segments() } else { Vec::new() };
     // SAFETY: the caller's promise.
     let result = unsafe { next.call(arguments) };
     if before.is_empty() {
@@ -23,7 +23,7 @@ unsafe fn unload(next: &Next, arguments: [Word; 5]) -> Word {
     }
     let after = segments();
     let gone: Vec<_> = before.into_iter().filter(|segment| !after.contains(segment)).collect();
-    taking_each(&gone, "dlclose", || (result, KEPT_NONE))
+    removing_each(&gone, "dlclose", || (result, KEPT_NONE))
 }
 
 /// The loaded segments that may hold registered memory.

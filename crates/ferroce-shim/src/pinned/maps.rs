@@ -1,8 +1,8 @@
-//! Stands before the functions that unmap, move, replace or drop pages.
+//! Interposes the functions that unmap, move, replace or drop pages.
 //!
 //! # Safety
 //!
-//! Each function here needs arguments that suit the one that it stands before.
+//! Each function here needs arguments that suit the one that it interposes.
 
 use std::ffi::c_int;
 use std::mem;
@@ -10,15 +10,16 @@ use std::mem;
 use ferroce_dma::{Mapping, mappings};
 
 use super::{
-    Addresses, KEPT_ALL, KEPT_NONE, Watch, catch_up, common, is_held, page_down, page_up, taking, taking_each,
+    Addresses, KEPT_ALL, KEPT_NONE, Tracker, catch_up, common, is_held, page_down, page_up, removing_each,
+    removing_pages,
 };
 use crate::contain;
 use crate::errno::{get_errno, set_errno};
-use crate::interpose::{Next, Word, stand_before};
+use crate::interpose::{Next, Word, interpose};
 
 const MADV_GUARD_INSTALL: c_int = 102;
 
-stand_before! {
+interpose! {
     unmap => munmap;
     remap => mremap;
     rearrange => remap_file_pages;
@@ -50,7 +51,7 @@ fn look_up(range: Addresses) -> Option<Vec<Mapping>> {
     contain::guard(|| Ok(mappings(range).ok()), || {}).ok()?
 }
 
-/// Apart from the others, for its sixth argument.
+/// Not declared by the macro, since it has a sixth argument.
 static MMAP: Next = Next::new("mmap\0");
 
 #[used]
@@ -82,8 +83,8 @@ unsafe extern "C-unwind" fn ferroce_mmap(
     let range = pages(at, length);
     let is_shared_file = flags & (libc::MAP_SHARED | libc::MAP_ANONYMOUS) == libc::MAP_SHARED;
     match (is_shared_file && is_held(&range)).then(|| replaced_parts(&range, fd, offset as u64)).flatten() {
-        Some(parts) => taking_each(&parts, "mmap with MAP_FIXED", || unless_failed(map())),
-        None => taking(range, "mmap with MAP_FIXED", || unless_failed(map())),
+        Some(parts) => removing_each(&parts, "mmap with MAP_FIXED", || unless_failed(map())),
+        None => removing_pages(range, "mmap with MAP_FIXED", || unless_failed(map())),
     }
 }
 
@@ -105,13 +106,13 @@ fn replaced_parts(range: &Addresses, fd: c_int, offset: u64) -> Option<Vec<Addre
 
 unsafe fn unmap(next: &Next, arguments @ [start, length, ..]: [Word; 5]) -> Word {
     // SAFETY: the caller's promise.
-    taking(pages(start, length), "munmap", || if_zero(unsafe { next.call(arguments) }))
+    removing_pages(pages(start, length), "munmap", || if_zero(unsafe { next.call(arguments) }))
 }
 
 unsafe fn rearrange(next: &Next, arguments @ [start, length, ..]: [Word; 5]) -> Word {
     let range = pages(page_down(start as u64) as Word, page_down(length as u64) as Word);
     // SAFETY: the caller's promise.
-    taking(range, "remap_file_pages", || if_zero(unsafe { next.call(arguments) }))
+    removing_pages(range, "remap_file_pages", || if_zero(unsafe { next.call(arguments) }))
 }
 
 unsafe fn remap(next: &Next, arguments @ [start, length, new_length, flags, target]: [Word; 5]) -> Word {
@@ -129,8 +130,8 @@ unsafe fn remap(next: &Next, arguments @ [start, length, new_length, flags, targ
         set_errno(errno);
     }
     let replaced = if has(libc::MREMAP_FIXED) { pages(target, new_length) } else { 0..0 };
-    taking(replaced, "mremap", || {
-        unless_failed(taking(if may_move { old } else { in_place.end..old.end }, "mremap", || {
+    removing_pages(replaced, "mremap", || {
+        unless_failed(removing_pages(if may_move { old } else { in_place.end..old.end }, "mremap", || {
             // SAFETY: the caller's promise.
             let result = unsafe { next.call(arguments) };
             if result == start { (result, in_place.end) } else { unless_failed(result) }
@@ -148,10 +149,10 @@ unsafe fn advise(next: &Next, arguments @ [start, length, advice, ..]: [Word; 5]
         if result as c_int != 0 && get_errno() == libc::ENOMEM { (result, KEPT_NONE) } else { if_zero(result) }
     };
     match advice as c_int {
-        libc::MADV_REMOVE | MADV_GUARD_INSTALL => taking(range, "madvise", pass_on),
+        libc::MADV_REMOVE | MADV_GUARD_INSTALL => removing_pages(range, "madvise", pass_on),
         libc::MADV_DONTNEED | libc::MADV_DONTNEED_LOCKED => match is_held(&range).then(|| private_parts(&range)) {
-            Some(Some(parts)) => taking_each(&parts, "madvise", pass_on),
-            _ => taking(range, "madvise", pass_on),
+            Some(Some(parts)) => removing_each(&parts, "madvise", pass_on),
+            _ => removing_pages(range, "madvise", pass_on),
         },
         _ => pass_on().0,
     }
@@ -164,7 +165,7 @@ fn private_parts(range: &Addresses) -> Option<Vec<Addresses>> {
 }
 
 unsafe fn set_break(next: &Next, arguments @ [end, ..]: [Word; 5]) -> Word {
-    taking(page_up(end as u64)..page_up(current_break()), "brk", || {
+    removing_pages(page_up(end as u64)..page_up(current_break()), "brk", || {
         // SAFETY: the caller's promise.
         let result = unsafe { next.call(arguments) };
         // Linux refuses a break below the heap's start, and glibc takes that for a success.
@@ -180,7 +181,7 @@ unsafe fn move_break(next: &Next, arguments @ [change, ..]: [Word; 5]) -> Word {
     }
     let end = current_break();
     let range = page_up(end.saturating_add_signed(change as i64))..page_up(end);
-    taking(range, "sbrk", || (pass_on(), page_up(current_break())))
+    removing_pages(range, "sbrk", || (pass_on(), page_up(current_break())))
 }
 
 fn current_break() -> u64 {
@@ -198,16 +199,16 @@ unsafe fn attach(next: &Next, arguments @ [id, start, flags, ..]: [Word; 5]) -> 
     let replaced = if flags as c_int & libc::SHM_REMAP == 0 { 0 } else { size() };
     let range = pages(page_down(start as u64) as Word, replaced);
     // SAFETY: the caller's promise.
-    taking(range, "shmat with SHM_REMAP", || unless_failed(unsafe { next.call(arguments) }))
+    removing_pages(range, "shmat with SHM_REMAP", || unless_failed(unsafe { next.call(arguments) }))
 }
 
 unsafe fn detach(next: &Next, arguments @ [start, ..]: [Word; 5]) -> Word {
     let start = start as u64;
-    let mut found = Watch::get().and_then(|_| look_up(start..u64::MAX)).unwrap_or_default();
+    let mut found = Tracker::get().and_then(|_| look_up(start..u64::MAX)).unwrap_or_default();
     // The program may have split the segment. Each piece lies at its offset from the start.
     found.retain(|mapping| mapping.shared && mapping.range.start.checked_sub(start) == Some(mapping.offset));
     let is_of_segment = |mapping: &&Mapping| mapping.inode == found[0].inode;
     let pieces: Vec<_> = found.iter().filter(is_of_segment).map(|mapping| mapping.range.clone()).collect();
     // SAFETY: the caller's promise.
-    taking_each(&pieces, "shmdt", || if_zero(unsafe { next.call(arguments) }))
+    removing_each(&pieces, "shmdt", || if_zero(unsafe { next.call(arguments) }))
 }

@@ -1,4 +1,4 @@
-//! The account of registered addresses, and of the devices to tell when their pages go.
+//! The registered addresses, and the devices to tell when their pages go.
 
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
@@ -11,14 +11,14 @@ use super::{Addresses, common, filter};
 
 static HAS_FREED: AtomicBool = AtomicBool::new(false);
 
-/// Whether [`Ledger::freed`] has anything.
+/// Whether [`Registry::freed`] has anything.
 #[inline]
 pub(super) fn has_freed() -> bool {
     HAS_FREED.load(Relaxed)
 }
 
 #[derive(Default)]
-pub(super) struct Ledger {
+pub(super) struct Registry {
     /// Each with the number of its regions.
     devices: Vec<(LinuxHost, usize)>,
     /// How many regions have each address.
@@ -31,13 +31,13 @@ pub(super) struct Ledger {
     has_lost: bool,
 }
 
-/// What a loss has taken out of the ledger.
+/// What a loss has taken out of the registry.
 pub(super) struct Lost {
     intact: Vec<Addresses>,
     freed: Vec<Addresses>,
 }
 
-impl Ledger {
+impl Registry {
     pub(super) fn add(&mut self, device: &LinuxHost, range: Addresses) {
         match self.devices.iter_mut().find(|(known, _)| known.is_same(device)) {
             Some((_, regions)) => *regions += 1,
@@ -61,7 +61,7 @@ impl Ledger {
             if self.has_lost {
                 self.devices.iter().for_each(|(device, _)| device.forget_pages(entry, part.clone()));
             }
-            self.strike(&part);
+            self.unmark(&part);
             self.regions.remove(part);
         }
         self.devices[index].1 -= 1;
@@ -73,7 +73,7 @@ impl Ledger {
         self.regions.overlapping(range).map(|(part, &regions)| (common(part, range), regions)).collect()
     }
 
-    fn strike(&mut self, range: &Addresses) {
+    fn unmark(&mut self, range: &Addresses) {
         self.intact.remove(range.clone());
         self.freed.remove(range.clone());
         HAS_FREED.store(!self.freed.is_empty(), Relaxed);
@@ -124,7 +124,7 @@ impl Ledger {
             first.lose_pages(entry, by, &mut || halt(others, (entry, by), call))
         }
         for range in halt(&self.devices, (entry, by), &mut || call(self)) {
-            self.strike(&range);
+            self.unmark(&range);
             self.has_lost = true;
         }
     }

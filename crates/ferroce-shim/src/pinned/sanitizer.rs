@@ -1,10 +1,11 @@
-//! Follows a sanitizer's allocator, which unmaps by system calls of its own, and may stand before us.
+//! Follows a sanitizer's allocator, which unmaps by system calls of its own, and may come before this library in the
+//! search order.
 
 use std::ffi::{CStr, c_int, c_void};
 use std::mem::transmute;
 use std::sync::OnceLock;
 
-use super::{KEPT_NONE, taking};
+use super::{KEPT_NONE, removing_pages};
 use crate::interpose::Word;
 use crate::lookup::find;
 
@@ -44,6 +45,6 @@ extern "C" fn before_free(block: Word) {
     // SAFETY: the first takes any address, and the second one that it owns.
     let size = unsafe { if owns(block) == 0 { 0 } else { size_of(block) } };
     if size >= MAPPED_FROM {
-        taking(block as u64..(block + size) as u64, "free", || (0, KEPT_NONE));
+        removing_pages(block as u64..(block + size) as u64, "free", || (0, KEPT_NONE));
     }
 }

@@ -5,7 +5,7 @@
 use ferroce_dma::{fault_in, is_resident, page_size};
 use rangemap::RangeSet;
 
-use super::ledger::parts;
+use super::registry::parts;
 use super::{Addresses, common, page_down};
 
 /// A thread's heap is one aligned span of this size.

@@ -122,7 +122,7 @@ pub(super) unsafe extern "C-unwind" fn ferroce_rdma_get_cm_event(
             return -1;
         }
     }
-    // In the kernel, a thread whose channel is destroyed while it waits sleeps on.
+    // With a NIC, a thread whose channel is destroyed while it waits blocks for ever.
     call::pause()
 }
 

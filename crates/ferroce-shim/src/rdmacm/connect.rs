@@ -153,7 +153,7 @@ fn external_qp(id: &Id) -> Result<()> {
     if id.c.qp.is_null() { Ok(()) } else { Err(Errno::EINVAL.because("that call is for identifiers without a QP")) }
 }
 
-/// The options are carried as they are. They are the program's word, and not the device's.
+/// The options reach the peer unchanged: the device does not interpret them.
 #[unsafe(no_mangle)]
 unsafe extern "C" fn ferroce_rdma_set_local_ece(id: *mut rdma_cm_id, ece: *const ibv_ece) -> c_int {
     // SAFETY: the C contract.

@@ -6,6 +6,7 @@ use std::ptr;
 use ferroce_abi::*;
 use ferroce_provider::{Errno, Error};
 
+use super::address::{ferroce_rdma_bind_addr, ferroce_rdma_resolve_addr, ferroce_rdma_resolve_route};
 use super::channel::{ferroce_rdma_get_cm_event, outcome};
 use super::id::*;
 use super::queues::{ferroce_rdma_destroy_qp, ferroce_rdma_destroy_srq};

@@ -1,23 +1,20 @@
-//! Identifiers: their life, options and addresses.
+//! Identifiers: their state, their options, and calls on them under the library's lock.
 
 use std::ffi::{c_int, c_void};
-use std::net::SocketAddr;
 use std::ptr;
-use std::time::Duration;
 
 use ferroce_abi::*;
 use ferroce_provider::cm::{CmEvent, CmId, CmOption, PortSpace};
 use ferroce_provider::{Errno, Error, LinkLayer, Result};
 use ferroce_soft::infiniband;
-use libc::{sockaddr, sockaddr_storage};
 
 use super::addrinfo::Resolved;
-use super::channel::{Channel, complete};
+use super::channel::Channel;
 use super::library::{Library, Objects};
 use super::multicast::Membership;
-use super::{ip_address, required};
+use super::required;
 use crate::call::minus_one;
-use crate::explain::{self, Probe, Verb, daemon};
+use crate::explain::{Probe, Verb, daemon};
 use crate::verbs::DEFAULT_PKEY;
 
 /// A path record's way to say that a value is exact.
@@ -72,7 +69,7 @@ unsafe fn lock_and_call<T>(id: *mut rdma_cm_id, call: impl FnOnce(&mut Id, &mut 
     call(id, &mut objects)
 }
 
-/// As [`with_id`], for the function `name`, whose failures the user is told the reason for.
+/// As [`with_id`], for the function `name`, whose failures are explained to the user.
 ///
 /// # Safety
 ///
@@ -298,95 +295,4 @@ unsafe extern "C" fn ferroce_rdma_set_option(
             id.library.cm.set_option(id.handle, option)
         })
     }
-}
-
-#[unsafe(no_mangle)]
-pub(super) unsafe extern "C" fn ferroce_rdma_bind_addr(id: *mut rdma_cm_id, address: *const sockaddr) -> c_int {
-    // SAFETY: the C contract.
-    unsafe {
-        let bind = |id: &mut Id, _: &mut _| {
-            // Programs try one address or port after another.
-            id.library.cm.bind(id.handle, ip_address(address)?).map_err(Error::at_limit)?;
-            id.refresh_route()
-        };
-        // Libraries find their interfaces by binding each address of the host. The device has all but these.
-        match read_sockaddr(address) {
-            Some(SocketAddr::V6(scoped)) if scoped.ip().is_unicast_link_local() => probed("rdma_bind_addr", id, bind),
-            _ => explained("rdma_bind_addr", id, bind),
-        }
-    }
-}
-
-#[unsafe(no_mangle)]
-unsafe extern "C" fn ferroce_rdma_listen(id: *mut rdma_cm_id, backlog: c_int) -> c_int {
-    let backlog = backlog.try_into().unwrap_or(0);
-    // SAFETY: the C contract.
-    unsafe {
-        explained("rdma_listen", id, |id, objects| {
-            id.library.cm.listen(id.handle, backlog)?;
-            id.refresh_route()?;
-            let channel = Channel::of(id.c.channel, objects)?.handle;
-            let bell = id.library.providers().next().and_then(|provider| provider.cm_bell(channel));
-            if let Some((bell, address)) = bell.zip(id.library.cm.route(id.handle)?.local) {
-                daemon::on_listen(id.c.channel, bell, address);
-            }
-            explain::on_setup_done();
-            Ok(())
-        })
-    }
-}
-
-fn milliseconds(timeout: c_int) -> Duration {
-    Duration::from_millis(timeout.try_into().unwrap_or(0))
-}
-
-#[unsafe(no_mangle)]
-pub(super) unsafe extern "C-unwind" fn ferroce_rdma_resolve_addr(
-    id: *mut rdma_cm_id,
-    local: *const sockaddr,
-    peer: *const sockaddr,
-    timeout: c_int,
-) -> c_int {
-    // SAFETY: the C contract.
-    unsafe {
-        let started = explained("rdma_resolve_addr", id, |id, _| {
-            let local = (!local.is_null()).then(|| ip_address(local)).transpose()?;
-            let peer = ip_address(peer)?;
-            // Programs try one address after another. That the device is closed to other hosts is told at once.
-            let hold = |error: Error| if error.errno() == Errno::ENETUNREACH { error } else { error.at_limit() };
-            id.library.cm.resolve_addr(id.handle, local, peer, milliseconds(timeout)).map_err(hold)?;
-            id.c.route.addr.dst_storage = to_sockaddr(peer).0;
-            Ok(())
-        });
-        complete(id, started)
-    }
-}
-
-#[unsafe(no_mangle)]
-pub(super) unsafe extern "C-unwind" fn ferroce_rdma_resolve_route(id: *mut rdma_cm_id, timeout: c_int) -> c_int {
-    // SAFETY: the C contract.
-    unsafe {
-        complete(
-            id,
-            explained("rdma_resolve_route", id, |id, _| id.library.cm.resolve_route(id.handle, milliseconds(timeout))),
-        )
-    }
-}
-
-/// The port in network order, or 0 before there is an address.
-fn port_of(address: &sockaddr_storage) -> u16 {
-    // SAFETY: the storage is large enough for any family.
-    unsafe { read_sockaddr(ptr::from_ref(address).cast()) }.map_or(0, |address| address.port().to_be())
-}
-
-#[unsafe(no_mangle)]
-unsafe extern "C" fn ferroce_rdma_get_src_port(id: *const rdma_cm_id) -> u16 {
-    // SAFETY: the C contract.
-    port_of(unsafe { &(*id).route.addr.src_storage })
-}
-
-#[unsafe(no_mangle)]
-unsafe extern "C" fn ferroce_rdma_get_dst_port(id: *const rdma_cm_id) -> u16 {
-    // SAFETY: the C contract.
-    port_of(unsafe { &(*id).route.addr.dst_storage })
 }

@@ -119,9 +119,9 @@ impl Library {
         // SAFETY: the caller's promise; the lock is held at each access.
         let reported = unsafe { (*id).events_reported };
         // SAFETY: as above.
-        let owed = |_: &_| reported.saturating_sub(unsafe { (*id).events_acknowledged }) as i64;
+        let outstanding = |_: &_| reported.saturating_sub(unsafe { (*id).events_acknowledged }) as i64;
         let describe = |_: &_| (format!("rdma_cm_id {id:p}"), None);
-        drop(explain::await_acknowledgements(&self.acknowledged, objects, owed, describe));
+        drop(explain::await_acknowledgements(&self.acknowledged, objects, outstanding, describe));
     }
 }
 

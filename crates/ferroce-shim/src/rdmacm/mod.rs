@@ -3,6 +3,7 @@
 //! A function that may wait for an event is `C-unwind` and holds nothing meanwhile, because programs
 //! cancel threads there.
 
+mod address;
 mod addrinfo;
 mod channel;
 mod connect;

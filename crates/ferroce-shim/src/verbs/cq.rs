@@ -42,7 +42,7 @@ impl Cq {
             short.map_or_else(|| provider.poll_each(self.handle, most, take), Ok)
         };
         if is_news || polled.is_err() {
-            // The program may abort at once, while another thread is still telling why.
+            // The program may abort at once, while another thread is still printing the explanation.
             provider.await_explanations();
         }
         polled

@@ -93,7 +93,7 @@ unsafe extern "C-unwind" fn start_poll(cq: *mut ibv_cq_ex, attr: *mut ibv_poll_c
     outcome
 }
 
-/// Apart, since a cancellation would abort in a frame that has something to drop.
+/// A function of its own, since a cancellation would abort in a frame that has something to drop.
 #[inline(never)]
 unsafe extern "C" fn first_poll(cq: *mut ibv_cq_ex, attr: *mut ibv_poll_cq_attr) -> c_int {
     // SAFETY: the C contract, under which a failed start is not followed by an end.

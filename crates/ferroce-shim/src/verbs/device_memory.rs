@@ -33,7 +33,7 @@ impl Head for ibv_dm {
 
     /// The provider has no part in it, so a forked child may have it, as it may on a NIC.
     fn require_usable(context: &Context) -> Result<()> {
-        context.require_accounts()
+        context.require_tables()
     }
 }
 

@@ -88,7 +88,7 @@ pub(crate) unsafe extern "C" fn alloc_parent_domain(
     Verb("ibv_alloc_parent_domain").pointer(|| unsafe {
         Pd::create(context, |context, _| {
             require(!attr.is_null(), Errno::EINVAL, "a parent domain needs attributes")?;
-            // The last only allows what a device outside a confidential guest has no use for.
+            // The last flag matters only in a confidential guest, so it is accepted and ignored.
             let known = IBV_PARENT_DOMAIN_INIT_ATTR_ALLOCATORS
                 | IBV_PARENT_DOMAIN_INIT_ATTR_PD_CONTEXT
                 | IBV_PARENT_DOMAIN_INIT_ATTR_ALLOW_CC_UNPROTECTED_ALLOC;

@@ -36,7 +36,7 @@ unsafe extern "C" fn ferroce_ibv_set_ece(qp: *mut ibv_qp, ece: *mut ibv_ece) -> 
         require(comp_mask == 0, Errno::EINVAL, "an ECE's comp_mask must be 0")?;
         if vendor_id != accepted.vendor_id {
             let why = format!("the options are vendor {vendor_id:#x}'s, and the device is {:#x}'s", accepted.vendor_id);
-            // mlx5 says EINVAL. Programs go on without ECE only after this, which other vendors' devices give.
+            // mlx5 says EINVAL. But programs go on without ECE only after EOPNOTSUPP, which other vendors give.
             return Err(Errno::EOPNOTSUPP.because(why));
         }
         output(ece, accepted)

@@ -80,7 +80,7 @@ impl Awaited {
                 Found::Event(address) => return Some(address),
                 Found::Nothing => call::wait_readable(self.fd),
                 Found::Doorbell(fd) => call::wait_for_count(fd),
-                // In the kernel the read sleeps on.
+                // With a NIC the read would block for ever.
                 Found::Destroyed => call::pause() == 0,
             };
             if !has_woken {

@@ -79,7 +79,8 @@ pub(crate) unsafe extern "C" fn ferroce_ibv_create_qp(pd: *mut ibv_pd, attr: *mu
 }
 
 pub(crate) unsafe extern "C" fn create_qp_ex(context: *mut ibv_context, attr: *mut ibv_qp_init_attr_ex) -> *mut ibv_qp {
-    // SAFETY: the C contract. The struct begins as a plain one, and later members are read only if `comp_mask` names them.
+    // SAFETY: the C contract. The struct begins as a plain one, and later members are read only if `comp_mask` names
+    // them.
     Verb("ibv_create_qp").pointer(|| unsafe {
         require(
             !attr.is_null(),
@@ -160,7 +161,7 @@ pub(crate) unsafe extern "C" fn ferroce_ibv_query_qp(
 
 #[unsafe(no_mangle)]
 extern "C" fn ferroce_ibv_query_qp_data_in_order(_qp: *mut ibv_qp, _opcode: u32, _flags: u32) -> u32 {
-    // Only a message's last word is placed after the rest, and no answer promises that little.
+    // Only a message's last word is placed after the rest, and no flag stands for so weak an order.
     0
 }
 

@@ -300,7 +300,7 @@ unsafe extern "C-unwind" fn abort(qp: *mut ibv_qp_ex) {
     cancel::end_section();
 }
 
-/// These three are apart, since a cancellation would abort in a frame that has something to drop.
+/// These three are functions of their own, since a cancellation would abort in a frame that has something to drop.
 #[inline(never)]
 unsafe extern "C" fn enter(qp: *mut ibv_qp_ex) {
     // SAFETY: the C contract.

@@ -44,8 +44,8 @@ pub(super) fn refresh(port: &Path, counts: &[(&'static str, u64)]) -> io::Result
     for (name, line) in files(counts.iter().copied()) {
         let path = port.join(name);
         if fs::read_to_string(&path)?.trim_end() != line {
-            let draft = tree::draft_of(&port.join("count"));
-            tree::write_line(&draft, &line).and_then(|()| fs::rename(&draft, path))?;
+            let temporary = tree::temporary_beside(&port.join("count"));
+            tree::write_line(&temporary, &line).and_then(|()| fs::rename(&temporary, path))?;
         }
     }
     Ok(())

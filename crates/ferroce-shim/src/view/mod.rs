@@ -72,7 +72,7 @@ unsafe fn with_real_path<T>(path: *const c_char, function: impl FnOnce(*const c_
     }
 }
 
-/// Apart, so that other paths do not pay for the buffer on a small stack.
+/// A function of its own, so that other paths do not pay for the buffer on a small stack.
 #[cold]
 #[inline(never)]
 fn redirect<T>(shown: &[u8], function: impl FnOnce(*const c_char) -> T) -> T {

@@ -1,14 +1,14 @@
-//! Stands before each libc function that reads by path. glibc's own calls between them cannot be caught.
+//! Interposes each libc function that reads by path. glibc's own calls between them cannot be caught.
 
 use std::ffi::{CStr, c_char, c_int};
 
 use super::{is_shown, with_real_path};
-use crate::interpose::{Next, Word, stand_before};
+use crate::interpose::{Next, Word, interpose};
 
 type Path = *const c_char;
 
 // Grouped by which argument is the path.
-stand_before! {
+interpose! {
     redirected::<0> =>
         open open64 __open_2 __open64_2 fopen fopen64 freopen freopen64 opendir scandir scandir64 chdir
         stat stat64 lstat lstat64 statfs statfs64 statvfs statvfs64 access euidaccess eaccess

@@ -35,7 +35,7 @@ impl Tree {
     /// `counters_name` names the counts that it will show, so that those who share a tree also share these.
     pub(super) fn of(devices: &[Description], counters_name: String) -> Self {
         let mut tree = Self::default();
-        tree.0.insert("tally".into(), Node::Line(counters_name));
+        tree.0.insert("counters-name".into(), Node::Line(counters_name));
         tree.lines("sys/class", [("infiniband_verbs/abi_version", "6"), ("infiniband_mad/abi_version", "5")]);
         // Programs check that these are character devices that they may open.
         tree.link("dev/infiniband/rdma_cm".into(), "/dev/null".into());
@@ -168,9 +168,9 @@ impl Tree {
             return Ok(root);
         }
         // It appears whole or not at all, and the loser of a race finds the winner's.
-        let draft = draft_of(&root);
-        let written = self.write(&draft).and_then(|()| fs::rename(&draft, &root));
-        let _ = fs::remove_dir_all(&draft);
+        let temporary = temporary_beside(&root);
+        let written = self.write(&temporary).and_then(|()| fs::rename(&temporary, &root));
+        let _ = fs::remove_dir_all(&temporary);
         if root.exists() { Ok(root) } else { written.map(|()| root) }
     }
 
@@ -188,7 +188,7 @@ impl Tree {
 }
 
 /// A name beside `path` that nobody else will choose.
-pub(super) fn draft_of(path: &Path) -> PathBuf {
+pub(super) fn temporary_beside(path: &Path) -> PathBuf {
     let unique = std::hash::BuildHasher::hash_one(&std::hash::RandomState::new(), std::process::id());
     path.with_extension(format!("{unique:x}"))
 }

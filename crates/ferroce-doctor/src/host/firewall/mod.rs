@@ -60,9 +60,9 @@ struct Chain {
 /// Chains by their table and name.
 type Chains = HashMap<String, Chain>;
 
-/// The ends that a packet may come to.
+/// What a chain may do with a packet.
 #[derive(Clone, Copy, Default)]
-struct Fates {
+struct Outcomes {
     accepted: bool,
     dropped: bool,
     returned: bool,
@@ -132,8 +132,8 @@ impl Ruleset {
         let (chains, mut walked) = (self.chains(packet), HashMap::new());
         let raw = chains.iter().filter(|(_, chain)| chain.raw && chain.policy.is_some());
         let tracked = all(raw.map(|(name, _)| {
-            let fates = walk(&chains, name, Until::Untracked, &mut walked);
-            if fates.untracked { (!fates.accepted && !fates.returned).then_some(false) } else { Some(true) }
+            let outcomes = walk(&chains, name, Until::Untracked, &mut walked);
+            if outcomes.untracked { (!outcomes.accepted && !outcomes.returned).then_some(false) } else { Some(true) }
         }));
         let passes = |tracked| self.passes_as(Packet { tracked, ..packet });
         tracked.map_or_else(|| passes(true).filter(|passed| passes(false) == Some(*passed)), passes)
@@ -150,9 +150,9 @@ impl Ruleset {
         let mut walked = HashMap::new();
         all(chains.iter().filter_map(|(name, chain)| {
             let accepts = chain.policy?;
-            let fates = walk(&chains, name, Until::Verdict, &mut walked);
+            let outcomes = walk(&chains, name, Until::Verdict, &mut walked);
             let (accepted, dropped) =
-                (fates.accepted || fates.returned && accepts, fates.dropped || fates.returned && !accepts);
+                (outcomes.accepted || outcomes.returned && accepts, outcomes.dropped || outcomes.returned && !accepts);
             Some((accepted != dropped).then_some(accepted))
         }))
     }
@@ -178,38 +178,38 @@ enum Until {
     Untracked,
 }
 
-fn walk<'a>(chains: &'a Chains, name: &'a str, until: Until, walked: &mut HashMap<&'a str, Fates>) -> Fates {
-    let nothing = Fates::default();
-    if let Some(fates) = walked.get(name) {
-        return *fates;
+fn walk<'a>(chains: &'a Chains, name: &'a str, until: Until, walked: &mut HashMap<&'a str, Outcomes>) -> Outcomes {
+    let nothing = Outcomes::default();
+    if let Some(outcomes) = walked.get(name) {
+        return *outcomes;
     }
-    walked.insert(name, Fates { returned: true, ..nothing });
-    let (mut fates, mut reaches_end) = (nothing, true);
+    walked.insert(name, Outcomes { returned: true, ..nothing });
+    let (mut outcomes, mut reaches_end) = (nothing, true);
     for rule in chains.get(name).iter().flat_map(|chain| &chain.rules) {
         let (outcome, goes_on) = match &rule.action {
             Action::Untrack if until == Until::Verdict => continue,
-            Action::Untrack => (Fates { untracked: true, ..nothing }, false),
-            Action::Accept => (Fates { accepted: true, ..nothing }, false),
-            Action::Drop => (Fates { dropped: true, ..nothing }, false),
-            Action::Return => (Fates { returned: true, ..nothing }, false),
+            Action::Untrack => (Outcomes { untracked: true, ..nothing }, false),
+            Action::Accept => (Outcomes { accepted: true, ..nothing }, false),
+            Action::Drop => (Outcomes { dropped: true, ..nothing }, false),
+            Action::Return => (Outcomes { returned: true, ..nothing }, false),
             Action::Goto(target) => (walk(chains, target, until, walked), false),
             Action::Jump(target) => {
                 let inner = walk(chains, target, until, walked);
-                (Fates { returned: false, ..inner }, inner.returned)
+                (Outcomes { returned: false, ..inner }, inner.returned)
             }
         };
-        fates.accepted |= outcome.accepted;
-        fates.dropped |= outcome.dropped;
-        fates.returned |= outcome.returned;
-        fates.untracked |= outcome.untracked;
+        outcomes.accepted |= outcome.accepted;
+        outcomes.dropped |= outcome.dropped;
+        outcomes.returned |= outcome.returned;
+        outcomes.untracked |= outcome.untracked;
         if rule.certain && !goes_on {
             reaches_end = false;
             break;
         }
     }
-    fates.returned |= reaches_end;
-    walked.insert(name, fates);
-    fates
+    outcomes.returned |= reaches_end;
+    walked.insert(name, outcomes);
+    outcomes
 }
 
 #[cfg(test)]

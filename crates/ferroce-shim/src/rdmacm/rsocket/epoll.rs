@@ -16,7 +16,7 @@ use libc::{EPOLL_CTL_ADD, EPOLL_CTL_DEL, EPOLL_CTL_MOD, POLLERR, POLLHUP, POLLIN
 
 use super::find;
 use super::socket::Socket;
-use super::wait::{Bell, wait_for};
+use super::wait::{Waker, wait_for};
 use crate::call::{guard, input, lock, minus_one, require};
 
 struct Interest {
@@ -32,7 +32,7 @@ struct Set {
     /// Whose turn it is to be reported first, so that neither kind starves the other.
     rsockets_first: bool,
     /// Threads that must look again when the interests change. A change empties it.
-    sleepers: Vec<Weak<Bell>>,
+    sleepers: Vec<Weak<Waker>>,
 }
 
 /// By the kernel's descriptor.
@@ -73,7 +73,7 @@ impl Set {
             }
             _ => return Err(Errno::EINVAL.because("that is no epoll operation")),
         }
-        self.sleepers.drain(..).filter_map(|sleeper| sleeper.upgrade()).for_each(|bell| bell.ring());
+        self.sleepers.drain(..).filter_map(|sleeper| sleeper.upgrade()).for_each(|waker| waker.wake());
         Ok(())
     }
 
@@ -124,18 +124,18 @@ impl Set {
 
 /// Waits for events; 0 also if the interests have changed meanwhile.
 fn wait(set: &Mutex<Set>, events: &mut [epoll_event], timeout: Option<Duration>) -> Result<usize> {
-    let bell = Arc::new(Bell::new()?);
+    let waker = Arc::new(Waker::new()?);
     let (sockets, kernel): (Vec<_>, _) = {
         let mut set = lock(set);
         set.sleepers.retain(|sleeper| sleeper.strong_count() > 0);
-        set.sleepers.push(Arc::downgrade(&bell));
+        set.sleepers.push(Arc::downgrade(&waker));
         let armed = set.interests.iter().filter(|interest| interest.event.is_some());
         (armed.filter_map(|interest| interest.socket.upgrade()).collect(), set.kernel.as_raw_fd())
     };
-    let files = [pollfd { fd: kernel, events: POLLIN, revents: 0 }, bell.as_pollfd()];
+    let files = [pollfd { fd: kernel, events: POLLIN, revents: 0 }, waker.as_pollfd()];
     let found = wait_for(&sockets, &files, timeout, || {
         let count = lock(set).ready(events)?;
-        Ok((count > 0 || Arc::weak_count(&bell) == 0).then_some(count))
+        Ok((count > 0 || Arc::weak_count(&waker) == 0).then_some(count))
     });
     found.map(Option::unwrap_or_default)
 }

@@ -12,7 +12,7 @@ use ferroce_provider::{Errno, Error, Mtu, QpState, Result};
 use super::options::Options;
 use super::protocol::Greeting;
 use super::stream::Stream;
-use super::wait::Bell;
+use super::wait::Waker;
 use crate::call::require;
 use crate::rdmacm::library::Library;
 
@@ -43,7 +43,7 @@ pub(super) struct Socket {
     /// A listener's next request.
     request: Option<CmEvent>,
     /// Threads asleep on this socket. Another may take the very completion that they wait for.
-    sleepers: Vec<Weak<Bell>>,
+    sleepers: Vec<Weak<Waker>>,
 }
 
 impl Socket {
@@ -277,17 +277,17 @@ impl Socket {
             | flag(self.failure.is_some(), libc::POLLERR)
     }
 
-    /// The descriptors that, with `bell`, show every later change.
-    pub(super) fn arm(&mut self, bell: &Arc<Bell>) -> Result<[Option<RawFd>; 2]> {
-        self.sleepers.retain(|sleeper| sleeper.strong_count() > 0 && sleeper.as_ptr() != Arc::as_ptr(bell));
-        self.sleepers.push(Arc::downgrade(bell));
+    /// The descriptors that, with `waker`, show every later change.
+    pub(super) fn arm(&mut self, waker: &Arc<Waker>) -> Result<[Option<RawFd>; 2]> {
+        self.sleepers.retain(|sleeper| sleeper.strong_count() > 0 && sleeper.as_ptr() != Arc::as_ptr(waker));
+        self.sleepers.push(Arc::downgrade(waker));
         let stream = self.stream.as_ref().filter(|_| self.phase == Phase::Connected);
         let completions = stream.map_or(Ok(None), |stream| stream.queues.arm())?;
         Ok([self.request.is_none().then_some(self.fd), completions])
     }
 
     fn wake_sleepers(&mut self) {
-        self.sleepers.drain(..).filter_map(|sleeper| sleeper.upgrade()).for_each(|bell| bell.ring());
+        self.sleepers.drain(..).filter_map(|sleeper| sleeper.upgrade()).for_each(|waker| waker.wake());
     }
 }
 

@@ -12,7 +12,7 @@ use crate::rdmacm::library::Device;
 
 /// How many data messages may be under way in each direction.
 pub(super) const CREDITS: u16 = 384;
-/// The queues have room beyond that for grants and farewells, which need no credit.
+/// The queues have room beyond that for grants and shutdown messages, which need no credit.
 const DEPTH: u32 = CREDITS as u32 + 32;
 const TABLE_ENTRIES: u32 = 2;
 const MAPPINGS_AT: u32 = TABLE_ENTRIES * Area::SIZE as u32;
@@ -53,8 +53,8 @@ pub(super) struct Stream {
     pub(super) is_open: bool,
     pub(super) reads: bool,
     pub(super) writes: bool,
-    /// What the peer is still to be told of our shutting down.
-    farewell: Option<Message>,
+    /// The message that announces our shutdown, until it has been sent.
+    shutdown: Option<Message>,
 }
 
 impl Stream {
@@ -86,7 +86,7 @@ impl Stream {
             is_open: false,
             reads: true,
             writes: true,
-            farewell: None,
+            shutdown: None,
         })
     }
 
@@ -172,13 +172,13 @@ impl Stream {
         Area::parse(entry, cfg!(target_endian = "big"))
     }
 
-    /// Sends the grants and the farewell that are due, as far as there is room.
+    /// Sends the grants and the shutdown message that are due, as far as there is room.
     pub(super) fn inform_peer(&mut self) -> Result<()> {
         while self.is_open && self.outstanding < DEPTH {
             let half = self.half(self.halves_granted);
             let grant = Message::Grant(self.messages_received.wrapping_add(CREDITS)).emit();
-            if let Some(farewell) = self.farewell.take() {
-                self.queues.write_inline(&[], Remote::default(), farewell.emit())?;
+            if let Some(shutdown) = self.shutdown.take() {
+                self.queues.write_inline(&[], Remote::default(), shutdown.emit())?;
             } else if self.reads && self.ungranted >= half.len {
                 let Area { start: mut entry, len: entries } = self.peer.table;
                 entry.addr = entry.addr.wrapping_add(u64::from(self.halves_granted % entries) * Area::SIZE as u64);
@@ -303,12 +303,12 @@ impl Stream {
     pub(super) fn shut_down(&mut self, reading: bool, writing: bool) {
         let (reads, writes) = (self.reads && !reading, self.writes && !writing);
         if !writes && (reads, writes) != (self.reads, self.writes) {
-            self.farewell = Some(if reads { Message::Shutdown } else { Message::Disconnect });
+            self.shutdown = Some(if reads { Message::Shutdown } else { Message::Disconnect });
         }
         (self.reads, self.writes) = (reads, writes);
     }
 
     pub(super) fn has_sent_all(&self) -> bool {
-        self.outstanding == 0 && self.farewell.is_none()
+        self.outstanding == 0 && self.shutdown.is_none()
     }
 }

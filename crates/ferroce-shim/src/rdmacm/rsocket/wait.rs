@@ -20,9 +20,9 @@ use crate::call::{array_mut, guard, lock, require};
 const SPIN: Duration = Duration::from_micros(20);
 
 /// Wakes one sleeping thread.
-pub(super) struct Bell(File);
+pub(super) struct Waker(File);
 
-impl Bell {
+impl Waker {
     pub(super) fn new() -> Result<Self> {
         // SAFETY: a descriptor that the call returns is ours alone.
         above_standard(|| unsafe {
@@ -37,7 +37,7 @@ impl Bell {
         pollfd { fd: self.0.as_raw_fd(), events: POLLIN, revents: 0 }
     }
 
-    pub(super) fn ring(&self) {
+    pub(super) fn wake(&self) {
         let _ = (&self.0).write(&1_u64.to_ne_bytes());
     }
 }
@@ -59,7 +59,7 @@ pub(super) fn wait_for<T>(
     timeout: Option<Duration>,
     mut look: impl FnMut() -> Result<Option<T>>,
 ) -> Result<Option<T>> {
-    let (start, mut bell) = (Instant::now(), None);
+    let (start, mut waker) = (Instant::now(), None);
     loop {
         let (found, elapsed) = (look()?, start.elapsed());
         if found.is_some() || timeout.is_some_and(|timeout| elapsed >= timeout) {
@@ -68,17 +68,17 @@ pub(super) fn wait_for<T>(
         if elapsed < SPIN && !sockets.is_empty() {
             continue;
         }
-        let bell = match &bell {
-            Some(bell) => bell,
-            None => bell.insert(Arc::new(Bell::new()?)),
+        let waker = match &waker {
+            Some(waker) => waker,
+            None => waker.insert(Arc::new(Waker::new()?)),
         };
-        let _ = (&bell.0).read(&mut [0; 8]);
+        let _ = (&waker.0).read(&mut [0; 8]);
         let mut fds = files.to_vec();
         for socket in sockets {
-            let armed = lock(socket).arm(bell)?.into_iter().flatten();
+            let armed = lock(socket).arm(waker)?.into_iter().flatten();
             fds.extend(armed.map(|fd| pollfd { fd, events: POLLIN, revents: 0 }));
         }
-        fds.push(bell.as_pollfd());
+        fds.push(waker.as_pollfd());
         // What came before the arming gives no notification.
         if let Some(found) = look()? {
             return Ok(Some(found));
