@@ -102,14 +102,15 @@ fn a_wrong_scenario_is_refused_before_anything_runs() {
 #[test]
 fn a_scenario_gives_the_hosts_and_their_defaults() {
     let Some(sandbox) = with_namespaces() else { return };
-    let transport = "link.rate = \"1Gbps\"\ntransport = { cc = \"dcqcn\", recovery = \"irn\", mtu = 2048 }";
+    let transport =
+        "link.rate = \"1Gbps\"\ntransport = { cc = \"dcqcn\", dcqcn.g = 0.5, recovery = \"irn\", mtu = 2048 }";
     std::fs::write(sandbox.path("fabric.toml"), format!("{STAR}{transport}")).unwrap();
     let show = "$F on host2 printenv FERROCE_CC FERROCE_RECOVERY FERROCE_LINE_RATE";
     let cluster = "$F cluster --quiet --fabric fabric.toml";
-    assert_eq!(sandbox.prints(&format!("{cluster} -- {show}")), "dcqcn\nirn\n1Gbps\n");
+    assert_eq!(sandbox.prints(&format!("{cluster} -- {show}")), "dcqcn,g=0.5\nirn\n1Gbps\n");
     let overridden = format!("FERROCE_LINE_RATE=5Mbps {cluster} --cc timely -- {show}");
     assert_eq!(sandbox.prints(&overridden), "timely\nirn\n5Mbps\n");
-    assert!(sandbox.prints(&format!("{cluster} -- $F devices --json")).contains("\"active_mtu\": 2048"));
+    assert!(sandbox.prints(&format!("{cluster} -- $F devices --json")).contains("\"mtu\": 2048"));
 
     sandbox.explains(
         &format!("{cluster} -- $F fault link-down s0-s1"),

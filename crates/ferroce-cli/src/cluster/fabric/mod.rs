@@ -14,6 +14,7 @@ use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 use ferroce_sim::Emulation;
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
 
 use self::control::Server;
 pub(super) use self::forwarder::Forwarder;
@@ -25,6 +26,13 @@ use crate::options::DeviceOptions;
 
 /// What an interface's MTU adds to the path MTU: enough for the headers, and too little for the next path MTU.
 const HEADER_ROOM: u32 = 128;
+
+/// A device gives a 64th of the limit on open files to its source ports, and needs 64 for as many paths.
+const OPEN_FILES: u64 = 4096;
+
+fn interface_mtu(scenario: &ferroce_lab::Fabric) -> u32 {
+    scenario.mtu.bytes() + HEADER_ROOM
+}
 
 /// A scenario that has been checked, and that a cluster can be made of.
 pub(super) struct Fabric {
@@ -46,12 +54,13 @@ impl Fabric {
         let seed = device.seed.unwrap_or(scenario.seed);
         let mut emulation = Emulation::new(&scenario.topology, &scenario.switches, seed)?;
         scenario.events.iter().try_for_each(|event| emulation.network_mut().schedule(event))?;
-        let mtu = scenario.mtu.bytes() + HEADER_ROOM;
-        Ok(Self { hosts: hosts as u8, mtu, defaults, emulation, udp_port: device.port })
+        Ok(Self { hosts: hosts as u8, mtu: interface_mtu(&scenario), defaults, emulation, udp_port: device.port })
     }
 
     /// Plugs the hosts in. This process moves to the switch.
     pub(super) fn connect(self, cluster: &Cluster) -> Result<Forwarder> {
+        let (soft, hard) = getrlimit(Resource::RLIMIT_NOFILE)?;
+        setrlimit(Resource::RLIMIT_NOFILE, soft.max(OPEN_FILES).min(hard), hard)?;
         namespaces::enter_switch(cluster)?;
         let socket = PacketSocket::open(self.mtu).context("cannot open a packet socket for the fabric")?;
         let server = Server::listen(cluster.directory()).context("cannot open the fabric's control socket")?;
