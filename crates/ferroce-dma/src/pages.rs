@@ -25,7 +25,11 @@ pub fn fault_in(range: Range<u64>) -> bool {
         let mut byte = 0_u8;
         let [to, from] = [(&raw mut byte).cast(), pointer(page)].map(|iov_base| libc::iovec { iov_base, iov_len: 1 });
         // SAFETY: the kernel writes only `byte`.
-        unsafe { libc::process_vm_readv(libc::gettid(), &to, 1, &from, 1, 0) == 1 || !has_failed_with(libc::EFAULT) }
+        unsafe {
+            // glibc has had a function for it only since 2.30.
+            let thread = libc::syscall(libc::SYS_gettid) as libc::pid_t;
+            libc::process_vm_readv(thread, &to, 1, &from, 1, 0) == 1 || !has_failed_with(libc::EFAULT)
+        }
     })
 }
 
