@@ -87,6 +87,8 @@ pub struct GidEntry {
     pub gid_type: GidType,
     /// The index of its network interface, or 0 if it has none.
     pub ifindex: u32,
+    /// Whether that interface is in another network namespace. Linux lists the entries of all.
+    pub foreign: bool,
 }
 
 /// The routed part of a path. RoCE always needs it.

@@ -24,12 +24,15 @@ pub struct CqInit {
     pub timestamps: bool,
     /// A value of the caller's, returned with this queue's notifications and async events.
     pub context: u64,
+    /// Lets the provider poll it without a lock. The caller promises that while one thread polls it, no other polls or
+    /// resizes it, resets or destroys one of its QPs, or posts to a full queue that completes on it.
+    pub single_threaded: bool,
 }
 
 impl CqInit {
     /// A queue that is only polled.
     pub const fn new(capacity: u32) -> Self {
-        Self { capacity, channel: None, comp_vector: 0, timestamps: false, context: 0 }
+        Self { capacity, channel: None, comp_vector: 0, timestamps: false, context: 0, single_threaded: false }
     }
 }
 

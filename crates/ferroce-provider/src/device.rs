@@ -26,6 +26,8 @@ bitflags::bitflags! {
         const CQ_TIMESTAMPS = 1 << 5;
         /// Regions whose pages need not be mapped when they are registered.
         const ON_DEMAND_PAGING = 1 << 6;
+        /// Fewer notifications, by [`moderate_cq`](crate::Provider::moderate_cq).
+        const CQ_MODERATION = 1 << 7;
     }
 }
 
@@ -228,6 +230,8 @@ pub struct PortAttr {
     pub active_width: u8,
     /// The lane speed, in libibverbs' encoding.
     pub active_speed: u8,
+    /// Whether every path needs a global route: on Ethernet, and on InfiniBand where virtual functions share a LID.
+    pub grh_required: bool,
 }
 
 #[cfg(test)]

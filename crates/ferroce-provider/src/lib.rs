@@ -35,7 +35,7 @@ pub use finding::{Finding, Severity};
 pub use handle::{AhHandle, ChannelHandle, CqHandle, MrHandle, MwHandle, PdHandle, QpHandle, SrqHandle};
 pub use memory::{Access, Mr, MrChange, MrInit, Mw, MwType, next_rkey};
 pub use provider::Provider;
-pub use qp::{Qp, QpAttr, QpAttrMask, QpCaps, QpInit, QpState, QpType, SrqAttr, SrqInit};
+pub use qp::{Ece, Operations, Qp, QpAttr, QpAttrMask, QpCaps, QpInit, QpState, QpType, SrqAttr, SrqInit};
 pub use work::{Bind, RecvWr, Remote, SendFlags, SendOp, SendWr, Sge, UdDestination};
 
 /// Declares an enum whose values are libibverbs', with conversion from the C value and its C name.

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use crate::cm::ConnectionManager;
 use crate::{
-    AhAttr, AhHandle, AsyncEvent, ChannelHandle, Counters, CqHandle, CqInit, DeviceAttr, Error, Gid, GidEntry, Mr,
+    AhAttr, AhHandle, AsyncEvent, ChannelHandle, Counters, CqHandle, CqInit, DeviceAttr, Ece, Error, Gid, GidEntry, Mr,
     MrChange, MrHandle, MrInit, Mw, MwHandle, MwType, PdHandle, PortAttr, PostError, Qp, QpAttr, QpFailure, QpHandle,
     QpInit, RecvWr, Result, SendWr, SrqAttr, SrqHandle, SrqInit, WorkCompletion,
 };
@@ -97,6 +97,11 @@ pub unsafe trait Provider: Send + Sync + 'static {
     /// # Ok(()) }).unwrap();
     /// ```
     fn query_gids(&self, port: u8) -> Result<Vec<GidEntry>>;
+
+    /// The entry at one index of that table, if it is filled. [`GidEntry::foreign`] need not be set.
+    fn query_gid(&self, port: u8, index: u32) -> Result<Option<GidEntry>> {
+        Ok(self.query_gids(port)?.into_iter().find(|entry| entry.index == index))
+    }
 
     /// Makes a protection domain.
     ///
@@ -331,6 +336,11 @@ pub unsafe trait Provider: Send + Sync + 'static {
         Err(Error::unsupported("resizing a CQ"))
     }
 
+    /// Holds a notification back until `count` completions have come, or `microseconds` have passed since the first.
+    unsafe fn moderate_cq(&self, _cq: CqHandle, _count: u16, _microseconds: u16) -> Result<()> {
+        Err(Error::unsupported("CQ moderation"))
+    }
+
     /// Ends a completion queue; `EBUSY` while a QP uses it.
     ///
     /// ```
@@ -428,6 +438,16 @@ pub unsafe trait Provider: Send + Sync + 'static {
     /// # Ok(()) }).unwrap();
     /// ```
     unsafe fn query_qp(&self, qp: QpHandle) -> Result<QpAttr>;
+
+    /// The vendor's options that a QP offers or, after [`set_ece`](Self::set_ece) and a modification, has accepted.
+    unsafe fn query_ece(&self, _qp: QpHandle) -> Result<Ece> {
+        Err(Error::unsupported("ECE"))
+    }
+
+    /// Gives a QP its peer's options, which take effect at its next modification.
+    unsafe fn set_ece(&self, _qp: QpHandle, _ece: Ece) -> Result<()> {
+        Err(Error::unsupported("ECE"))
+    }
 
     /// Ends a queue pair. Its requests, and its completions not yet polled, may vanish.
     ///

@@ -1,6 +1,6 @@
 //! Queue pairs and shared receive queues.
 
-use crate::{Access, AhAttr, CqHandle, Mtu, QpHandle, SrqHandle};
+use crate::{Access, AhAttr, Capabilities, CqHandle, Mtu, QpHandle, SrqHandle, WcOpcode};
 
 crate::verbs_enum! {
     /// A transport service.
@@ -72,6 +72,71 @@ pub struct QpCaps {
     pub max_inline_data: u32,
 }
 
+bitflags::bitflags! {
+    /// Kinds of send request. The bits are libibverbs' `IBV_QP_EX_WITH_*`.
+    #[doc(alias = "send_ops_flags")]
+    #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+    pub struct Operations: u64 {
+        /// SEND, also with an immediate or an invalidation.
+        const SEND = 1 << 2 | 1 << 3 | 1 << 9;
+        /// WRITE, also with an immediate.
+        const WRITE = 1 << 0 | 1 << 1;
+        /// READ.
+        const READ = 1 << 4;
+        /// Fetch-add and compare-swap.
+        const ATOMICS = 1 << 5 | 1 << 6;
+        /// Binding and invalidating our own memory windows.
+        const WINDOWS = 1 << 7 | 1 << 8;
+        /// Atomic WRITE.
+        const ATOMIC_WRITE = 1 << 12;
+    }
+}
+
+impl Operations {
+    /// The kind of a request that completes with `opcode`.
+    #[inline(always)]
+    pub const fn of(opcode: WcOpcode) -> Self {
+        match opcode {
+            WcOpcode::Send => Self::SEND,
+            WcOpcode::Write => Self::WRITE,
+            WcOpcode::Read => Self::READ,
+            WcOpcode::FetchAdd | WcOpcode::CompareSwap => Self::ATOMICS,
+            WcOpcode::BindWindow | WcOpcode::LocalInvalidate => Self::WINDOWS,
+            WcOpcode::AtomicWrite => Self::ATOMIC_WRITE,
+            WcOpcode::Recv | WcOpcode::RecvWriteImm => Self::empty(),
+        }
+    }
+
+    /// Those of them that a transport has on a device with `capabilities`, for [`QpInit::send_ops_flags`].
+    pub fn send_ops_flags(mut self, qp_type: QpType, capabilities: Capabilities) -> u64 {
+        const SEND_WITH_INVALIDATE: u64 = 1 << 9;
+        for (operations, needed) in [
+            (Self::ATOMICS, Capabilities::ATOMICS),
+            (Self::WINDOWS, Capabilities::MW_TYPE_1 | Capabilities::MW_TYPE_2),
+            (Self::ATOMIC_WRITE, Capabilities::ATOMIC_WRITE),
+        ] {
+            if !capabilities.intersects(needed) {
+                self -= operations;
+            }
+        }
+        match qp_type {
+            QpType::Rc => self.bits(),
+            QpType::Uc => (self & (Self::SEND | Self::WRITE | Self::WINDOWS)).bits() & !SEND_WITH_INVALIDATE,
+            QpType::Ud => (self & Self::SEND).bits() & !SEND_WITH_INVALIDATE,
+        }
+    }
+}
+
+/// A vendor's options for a connection, on which its two ends agree: enhanced connection establishment.
+#[doc(alias = "ibv_ece")]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Ece {
+    /// Whose options they are.
+    pub vendor_id: u32,
+    /// Their meaning is the vendor's.
+    pub options: u32,
+}
+
 /// How to make a queue pair.
 ///
 /// ```
@@ -105,6 +170,9 @@ pub struct QpInit {
     /// The `IBV_QP_EX_WITH_*` flags of the only operations that it will post, if they are known. A device may then allow
     /// a deeper send queue, or more inline data.
     pub send_ops_flags: Option<u64>,
+    /// Lets the provider post to it without a lock, in a thread domain of its own. The caller promises that no two
+    /// threads post to it at once.
+    pub single_threaded: bool,
 }
 
 impl QpInit {
@@ -120,6 +188,7 @@ impl QpInit {
             context: 0,
             opaque_wr_ids: false,
             send_ops_flags: None,
+            single_threaded: false,
         }
     }
 }

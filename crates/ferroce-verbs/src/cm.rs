@@ -120,6 +120,12 @@ impl Objects {
                 event.ud = has_destination.then(|| (&c.param.ud).into());
             } else {
                 event.conn = conn;
+                let mut ece = ibv_ece::default();
+                if (request || kind == CmEventKind::ConnectResponse)
+                    && (channel.library.rdma_get_remote_ece)(c.id, &mut ece) == 0
+                {
+                    (event.conn.ece_vendor_id, event.conn.ece_options) = (ece.vendor_id, ece.options);
+                }
             }
             Some(event)
         }
@@ -179,6 +185,15 @@ impl VerbsCm {
             }
         }
         Ok(None)
+    }
+
+    /// The C form of `param`. Its ECE has a call of its own.
+    fn offer(&self, id: CmId, param: &ConnParam) -> Result<rdma_conn_param> {
+        if param.ece_vendor_id != 0 {
+            let ece = ibv_ece { vendor_id: param.ece_vendor_id, options: param.ece_options, comp_mask: 0 };
+            call!(self.rdma_set_local_ece(id, &ece), "offer ECE options")?;
+        }
+        rdma_conn_param::encode(param)
     }
 
     fn set<T>(&self, id: CmId, name: c_int, value: T) -> Result<()> {
@@ -303,12 +318,12 @@ impl ConnectionManager for VerbsCm {
     }
 
     fn connect(&self, id: CmId, param: &ConnParam) -> Result<()> {
-        let mut c = rdma_conn_param::encode(param)?;
+        let mut c = self.offer(id, param)?;
         call!(self.rdma_connect(id, &mut c), "connect")
     }
 
     fn accept(&self, id: CmId, param: &ConnParam) -> Result<()> {
-        let mut c = rdma_conn_param::encode(param)?;
+        let mut c = self.offer(id, param)?;
         call!(self.rdma_accept(id, &mut c), "accept")
     }
 

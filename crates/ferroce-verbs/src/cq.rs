@@ -5,6 +5,7 @@ use std::ffi::c_int;
 use std::mem::MaybeUninit;
 use std::ptr;
 use std::sync::Mutex;
+use std::sync::atomic::{AtomicU32, Ordering};
 
 use ferroce_abi::*;
 use ferroce_provider::{Capabilities, CqHandle, CqInit, Errno, Error, Result, WcFlags, WorkCompletion};
@@ -16,11 +17,17 @@ use crate::sys::{Explain, Outcome, c_size, context_pointer, created, driver_op, 
 /// How many completions one call to the driver may return.
 const BATCH: usize = 16;
 
+/// How many empty polls pass between looks at the clock, to see whether the device is due a check.
+const POLLS_PER_LOOK: u32 = 256;
+
 /// What a [`CqHandle`] points to.
 pub(crate) struct Cq {
     pub raw: *mut ibv_cq,
-    /// Whether `raw` is an `ibv_cq_ex`, the only kind that has timestamps.
+    /// Whether `raw` is an `ibv_cq_ex`, the only kind that has timestamps or is polled without a lock.
+    is_extended: bool,
     timestamps: bool,
+    /// Counts the polls that found nothing. Losing a count to another thread does no harm.
+    empty_polls: AtomicU32,
     /// Whether completions have the kernel's flags, as Soft-RoCE's do, and not libibverbs'.
     kernel_flags: bool,
     /// Completions that [`Cq::forget`] had to take out of the queue. ConnectX's driver removes a
@@ -50,12 +57,21 @@ impl Cq {
             cq_context: context_pointer(init.context),
             channel: init.channel.map_or(ptr::null_mut(), |channel| channel.0 as _),
             comp_vector: init.comp_vector,
-            wc_flags: IBV_WC_STANDARD_FLAGS | IBV_WC_EX_WITH_COMPLETION_TIMESTAMP,
+            wc_flags: IBV_WC_STANDARD_FLAGS,
             ..Default::default()
         };
+        if init.timestamps {
+            c.wc_flags |= IBV_WC_EX_WITH_COMPLETION_TIMESTAMP;
+        }
+        // Other drivers gain nothing, since we poll theirs under a lock of our own.
+        let is_lock_free = init.single_threaded && device.mlx5_create_qp.is_some();
+        if is_lock_free {
+            (c.comp_mask, c.flags) = (IBV_CQ_INIT_ATTR_MASK_FLAGS, IBV_CREATE_CQ_ATTR_SINGLE_THREADED);
+        }
+        let is_extended = init.timestamps || is_lock_free;
         // SAFETY: the context is open, and the channel is live.
         let raw = unsafe {
-            if init.timestamps {
+            if is_extended {
                 driver_op(verbs_get_ctx_op!(device.context, create_cq_ex))
                     .and_then(|create| created(create(device.context, &mut c).cast()))
             } else {
@@ -66,7 +82,7 @@ impl Cq {
         let raw = raw.or_because("create a CQ", |errno| explain::cq(&device.attr, init, errno))?;
         let set_aside = (device.driver() != Driver::ConnectX).then(Mutex::default);
         let kernel_flags = device.driver() == Driver::SoftRoce;
-        Ok(Box::new(Self { raw, timestamps: init.timestamps, kernel_flags, set_aside }))
+        Ok(Box::new(Self { raw, is_extended, timestamps: init.timestamps, empty_polls: 0.into(), kernel_flags, set_aside }))
     }
 
     pub(crate) fn capacity(&self) -> u32 {
@@ -74,8 +90,29 @@ impl Cq {
         unsafe { (*self.raw).cqe.cast_unsigned() }
     }
 
+    pub(crate) fn moderate(&self, count: u16, microseconds: u16) -> Outcome {
+        let moderate = ibv_moderate_cq { cq_count: count, cq_period: microseconds };
+        let mut c = ibv_modify_cq_attr { attr_mask: IBV_CQ_ATTR_MODERATE, moderate };
+        // SAFETY: the queue is live, and so its context is open.
+        unsafe { status(driver_op(verbs_get_ctx_op!((*self.raw).context, modify_cq))?(self.raw, &mut c)) }
+    }
+
     #[inline]
-    pub(crate) fn poll(&self, completions: &mut [WorkCompletion]) -> Outcome<usize> {
+    pub(crate) fn poll(&self, device: &VerbsDevice, completions: &mut [WorkCompletion]) -> Result<usize> {
+        match self.take(completions) {
+            Ok(0) => {
+                let polls = self.empty_polls.load(Ordering::Relaxed).wrapping_add(1);
+                self.empty_polls.store(polls, Ordering::Relaxed);
+                if polls.is_multiple_of(POLLS_PER_LOOK) { device.check_now_and_then() } else { device.presence.check() }
+                    .map(|()| 0)
+            }
+            Ok(count) => Ok(count),
+            Err(errno) => device.or_lost(Err(errno.because("cannot poll a CQ: it overran, or the device failed"))),
+        }
+    }
+
+    #[inline]
+    fn take(&self, completions: &mut [WorkCompletion]) -> Outcome<usize> {
         let Some(set_aside) = &self.set_aside else { return self.poll_driver(completions) };
         let mut set_aside = lock(set_aside);
         if set_aside.is_empty() {
@@ -106,7 +143,7 @@ impl Cq {
 
     #[inline]
     fn poll_driver(&self, completions: &mut [WorkCompletion]) -> Outcome<usize> {
-        if self.timestamps {
+        if self.is_extended {
             return self.poll_extended(completions);
         }
         let mut total = 0;
@@ -153,8 +190,8 @@ impl Cq {
                 Err(Errno::ENOENT) => return Ok(0),
                 started => started?,
             }
-            *first = read_current(cq);
-            let more = rest.iter_mut().take_while(|_| next(cq) == 0).map(|slot| *slot = read_current(cq)).count();
+            *first = read_current(cq, self.timestamps);
+            let more = rest.iter_mut().take_while(|_| next(cq) == 0).map(|slot| *slot = read_current(cq, self.timestamps)).count();
             end(cq);
             Ok(1 + more)
         }
@@ -164,7 +201,7 @@ impl Cq {
 /// # Safety
 ///
 /// A poll of `cq` has started, and stands at a completion.
-unsafe fn read_current(cq: *mut ibv_cq_ex) -> WorkCompletion {
+unsafe fn read_current(cq: *mut ibv_cq_ex, has_timestamp: bool) -> WorkCompletion {
     macro_rules! read {
         ($function:ident) => {
             // SAFETY: the caller's promise.
@@ -191,6 +228,8 @@ unsafe fn read_current(cq: *mut ibv_cq_ex) -> WorkCompletion {
         c.dlid_path_bits = read!(read_dlid_path_bits);
     }
     let mut completion = WorkCompletion::from(&c);
-    completion.timestamp = read!(read_completion_ts);
+    if has_timestamp {
+        completion.timestamp = read!(read_completion_ts);
+    }
     completion
 }

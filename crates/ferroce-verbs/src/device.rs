@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 use std::ptr;
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, OnceLock, RwLock};
 
 use ferroce_abi::*;
 use ferroce_provider::{
@@ -13,8 +13,10 @@ use ferroce_provider::{
 use crate::cm::VerbsCm;
 use crate::discover::{DeviceList, OpenError};
 use crate::library::Verbs;
+use crate::qp::QueuePair;
 use crate::sys::{EventFd, Explain, Outcome, created, found_event, status};
-use crate::sysfs;
+use crate::presence::Presence;
+use crate::{mlx5, namespace, sysfs};
 
 /// A device that libibverbs drives.
 pub struct VerbsDevice {
@@ -24,6 +26,11 @@ pub struct VerbsDevice {
     /// Its directory in sysfs.
     pub(crate) directory: PathBuf,
     pub(crate) cm: OnceLock<Arc<VerbsCm>>,
+    pub(crate) presence: Presence,
+    /// Set if libmlx5 drives the device.
+    pub(crate) mlx5_create_qp: Option<mlx5::CreateQp>,
+    /// Read-locked from a QP's destruction until its completions are gone. A new QP may have its number, and waits.
+    pub(crate) purges: RwLock<()>,
 }
 
 // SAFETY: libibverbs may be called from any thread, on any object.
@@ -65,14 +72,25 @@ impl VerbsDevice {
             _ => None,
         })?;
 
-        let mut this =
-            Self { verbs, context, attr: DeviceAttr::default(), directory: directory.into(), cm: OnceLock::new() };
+        // SAFETY: as above.
+        let mut this = Self::around(verbs, context, directory.into(), unsafe { mlx5::create_qp_of(device) });
         this.async_events().set_nonblocking().or_cannot("set up asynchronous events")?;
         this.attr = this.read_attr(name).or_cannot(&format!("query {name}"))?;
         if this.has(Capabilities::ATOMIC_WRITE) && !this.library_has_atomic_write() {
             this.attr.capabilities.remove(Capabilities::ATOMIC_WRITE);
         }
         Ok(this)
+    }
+
+    /// Takes over an open context. The attributes are left to the caller.
+    pub(crate) fn around(
+        verbs: &'static Verbs,
+        context: *mut ibv_context,
+        directory: PathBuf,
+        mlx5_create_qp: Option<mlx5::CreateQp>,
+    ) -> Self {
+        let (attr, cm, purges) = Default::default();
+        Self { verbs, context, attr, directory, cm, presence: Presence::new(), mlx5_create_qp, purges }
     }
 
     fn read_attr(&self, name: &str) -> Outcome<DeviceAttr> {
@@ -102,7 +120,10 @@ impl VerbsDevice {
         unsafe {
             let works = self.create_cq(&CqInit::new(2)).is_ok_and(|(cq, _)| {
                 let qp = self.create_qp(pd, &QpInit::new(QpType::Rc, cq, cq, caps));
-                let works = qp.is_ok_and(|qp| self.destroy_qp(qp.handle).is_ok());
+                let works = qp.is_ok_and(|qp| {
+                    let is_extended = !QueuePair::from_handle(qp.handle).extended.is_null();
+                    self.destroy_qp(qp.handle).is_ok() && is_extended
+                });
                 self.destroy_cq(cq).is_ok() && works
             });
             self.dealloc_pd(pd).is_ok() && works
@@ -121,12 +142,25 @@ impl VerbsDevice {
         }
     }
 
-    pub(crate) fn port(&self, port: u8) -> Result<PortAttr> {
+    pub(crate) fn read_port(&self, port: u8) -> Outcome<PortAttr> {
         let mut c = ibv_port_attr::default();
         // SAFETY: the context is open, and `c` is the largest version of the struct.
-        let code = unsafe { (self.verbs.ibv_query_port)(self.context, port, &mut c) };
-        status(code).or_because("query a port", |_| crate::explain::port(&self.attr, port))?;
+        status(unsafe { (self.verbs.ibv_query_port)(self.context, port, &mut c) })?;
         Ok((&c).into())
+    }
+
+    pub(crate) fn port(&self, port: u8) -> Result<PortAttr> {
+        self.read_port(port).or_because("query a port", |_| crate::explain::port(&self.attr, port))
+    }
+
+    pub(crate) fn gid(&self, port: u8, index: u32) -> Result<Option<GidEntry>> {
+        let mut c = ibv_gid_entry::default();
+        // SAFETY: the context is open, and the library is told the size of `c`.
+        let code = unsafe { (self.verbs._ibv_query_gid_ex)(self.context, port.into(), index, &mut c, 0, size_of_val(&c)) };
+        match status(code) {
+            Err(Errno::ENODATA) => Ok(None),
+            outcome => outcome.map(|()| Some((&c).into())).or_cannot("read a GID"),
+        }
     }
 
     pub(crate) fn gids(&self, port: u8) -> Result<Vec<GidEntry>> {
@@ -140,7 +174,9 @@ impl VerbsDevice {
         table.truncate(usize::try_from(count).map_err(|_| Errno(-count as i32)).or_cannot("read the GID table")?);
         table.retain(|entry| entry.port_num == port.into());
         table.sort_by_key(|entry| entry.gid_index);
-        Ok(table.iter().map(Into::into).collect())
+        let mut table: Vec<_> = table.iter().map(Into::into).collect();
+        namespace::mark_foreign(&mut table);
+        Ok(table)
     }
 
     pub(crate) fn async_events(&self) -> EventFd<'_> {
@@ -170,6 +206,9 @@ impl VerbsDevice {
                     AsyncEvent::new(kind, element as u64)
                 });
                 (self.verbs.ibv_ack_async_event)(&mut c);
+                if c.event_type == IBV_EVENT_DEVICE_FATAL {
+                    self.presence.set_lost();
+                }
                 if event.is_some() {
                     return Ok(event);
                 }

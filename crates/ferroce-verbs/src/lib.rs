@@ -7,17 +7,24 @@
 //! Nothing is emulated here. What the device lacks is `EOPNOTSUPP`, and what it refuses keeps its
 //! errno and gains the likely cause.
 
+mod builders;
 mod cm;
 mod cq;
 mod device;
 mod discover;
 mod explain;
+#[cfg(test)]
+mod fake;
 mod library;
+mod mlx5;
+mod namespace;
 mod post;
+mod presence;
 mod provider;
 mod qp;
 mod sys;
 mod sysfs;
+mod thread_domain;
 
 pub use device::VerbsDevice;
 pub use discover::{OpenError, list};

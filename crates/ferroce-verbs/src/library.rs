@@ -22,6 +22,18 @@ macro_rules! table {
                 TABLE.as_ref().map_err(Clone::clone)
             }
 
+            /// A table for a test to fill in. Calling what it has not filled aborts.
+            #[cfg(test)]
+            #[allow(dead_code, reason = "the tests fake only one of the libraries")]
+            pub(crate) fn unfilled() -> Self {
+                Self { $($name: {
+                    unsafe extern "C" fn missing($(_: $argument),*) $(-> $result)? {
+                        unreachable!(stringify!($name))
+                    }
+                    missing
+                },)* }
+            }
+
             #[cfg(not(feature = "rdma-sys"))]
             fn fill() -> Result<Self, LoadError> {
                 // SAFETY: rdma-core's initialisers have no preconditions.
@@ -53,6 +65,7 @@ mod linked {
 
     // rdma-sys binds no name that starts with an underscore. Only the address is taken.
     unsafe extern "C" {
+        pub(super) fn _ibv_query_gid_ex();
         pub(super) fn _ibv_query_gid_table();
     }
 }
@@ -66,6 +79,7 @@ table! {
         ibv_query_device(*mut ibv_context, *mut ibv_device_attr) -> c_int;
         ibv_query_port(*mut ibv_context, u8, *mut ibv_port_attr) -> c_int;
         _ibv_query_gid_table(*mut ibv_context, *mut ibv_gid_entry, usize, u32, usize) -> isize;
+        _ibv_query_gid_ex(*mut ibv_context, u32, u32, *mut ibv_gid_entry, u32, usize) -> c_int;
         ibv_get_async_event(*mut ibv_context, *mut ibv_async_event) -> c_int;
         ibv_ack_async_event(*mut ibv_async_event);
         ibv_alloc_pd(*mut ibv_context) -> *mut ibv_pd;
@@ -85,6 +99,8 @@ table! {
         ibv_qp_to_qp_ex(*mut ibv_qp) -> *mut ibv_qp_ex;
         ibv_modify_qp(*mut ibv_qp, *mut ibv_qp_attr, c_int) -> c_int;
         ibv_query_qp(*mut ibv_qp, *mut ibv_qp_attr, c_int, *mut ibv_qp_init_attr) -> c_int;
+        ibv_query_ece(*mut ibv_qp, *mut ibv_ece) -> c_int;
+        ibv_set_ece(*mut ibv_qp, *mut ibv_ece) -> c_int;
         ibv_destroy_qp(*mut ibv_qp) -> c_int;
         ibv_create_srq(*mut ibv_pd, *mut ibv_srq_init_attr) -> *mut ibv_srq;
         ibv_modify_srq(*mut ibv_srq, *mut ibv_srq_attr, c_int) -> c_int;
@@ -112,6 +128,8 @@ table! {
         rdma_resolve_addr(*mut rdma_cm_id, *const sockaddr, *const sockaddr, c_int) -> c_int;
         rdma_resolve_route(*mut rdma_cm_id, c_int) -> c_int;
         rdma_init_qp_attr(*mut rdma_cm_id, *mut ibv_qp_attr, *mut c_int) -> c_int;
+        rdma_set_local_ece(*mut rdma_cm_id, *const ibv_ece) -> c_int;
+        rdma_get_remote_ece(*mut rdma_cm_id, *mut ibv_ece) -> c_int;
         rdma_connect(*mut rdma_cm_id, *mut rdma_conn_param) -> c_int;
         rdma_accept(*mut rdma_cm_id, *mut rdma_conn_param) -> c_int;
         rdma_reject(*mut rdma_cm_id, *const c_void, u8) -> c_int;

@@ -1,4 +1,4 @@
-//! Posting work requests. They are staged on the stack, and each batch rings one doorbell.
+//! Posting work requests. Each batch rings one doorbell. What `builders` does not take is staged on the stack.
 
 use std::ffi::c_int;
 use std::mem::MaybeUninit;
@@ -8,11 +8,11 @@ use std::sync::atomic::Ordering;
 
 use ferroce_abi::*;
 use ferroce_provider::{
-    Bind, Errno, Error, PostError, QpAttr, QpState, QpType, RecvWr, Remote, Result, SendFlags, SendOp, SendWr, Sge,
+    Bind, Errno, Error, PostError, QpAttr, QpState, QpType, RecvWr, Remote, Result, SendOp, SendWr, Sge,
 };
 
 use crate::device::{Driver, VerbsDevice};
-use crate::explain;
+use crate::{builders, explain};
 use crate::qp::QueuePair;
 use crate::sys::{Outcome, driver_op, lock, status};
 
@@ -90,6 +90,49 @@ impl QueuePair {
             let error = Errno::EINVAL.because(format!("QP {} has not reached RTS, which sends need", self.qp_num));
             return Err(PostError { posted: 0, error });
         }
+        let can_build = !requests.is_empty() && requests.iter().all(|request| self.can_build(request));
+        // The builders post all or nothing. After a refusal the lists find the request that is to blame.
+        // SAFETY: the caller's promise.
+        if can_build && unsafe { self.post_built(device, requests) }.is_ok() {
+            return Ok(());
+        }
+        // SAFETY: the caller's promise.
+        unsafe { self.post_lists(device, requests) }
+    }
+
+    /// Drivers take a datagram's address on trust.
+    #[inline]
+    fn can_build(&self, request: &SendWr<'_>) -> bool {
+        builders::can_build(self.send_ops_flags, request) && (self.qp_type != QpType::Ud || request.destination.is_some())
+    }
+
+    #[inline]
+    unsafe fn post_built(&self, device: &VerbsDevice, requests: &[SendWr<'_>]) -> Outcome {
+        // SAFETY: the caller's promise.
+        unsafe { builders::post(self.extended, requests, self.qp_type == QpType::Ud) }
+            .or_else(|errno| self.unless_queued(device, errno))
+    }
+
+    /// The outcome of a post that has failed without saying whether it queued the requests.
+    ///
+    /// Soft-RoCE's doorbell is a system call, which follows the queueing and fails, for one, once the process has
+    /// changed its credentials. The library's own refusals have other errnos.
+    #[cold]
+    fn unless_queued(&self, device: &VerbsDevice, errno: Errno) -> Outcome {
+        let is_refusal = matches!(errno, Errno::EINVAL | Errno::ENOMEM | Errno::ENOSPC | Errno::EOPNOTSUPP);
+        if is_refusal || device.driver() != Driver::SoftRoce {
+            return Err(errno);
+        }
+        self.flush(device);
+        Ok(())
+    }
+
+    /// Follows a failed doorbell. The requests are queued, so their buffers are the device's until they are flushed.
+    fn flush(&self, device: &VerbsDevice) {
+        let _ = self.modify(device, &QpAttr::to_state(QpState::Error));
+    }
+
+    unsafe fn post_lists(&self, device: &VerbsDevice, requests: &[SendWr<'_>]) -> Result<(), PostError> {
         let mut posted = 0;
         while let rest @ [next, ..] = &requests[posted..] {
             let plain = rest.iter().take(BATCH).take_while(|request| self.is_plain(request)).count();
@@ -133,9 +176,8 @@ impl QueuePair {
         match unsafe { post_list((*device.context).ops.post_send, self.raw, batch, stage) } {
             Ok(()) => Ok(()),
             Err((Some(index), errno)) => Err((index, errno)),
-            // All were queued, but the doorbell failed. Their buffers are the device's until they flush.
             Err((None, _)) => {
-                let _ = self.modify(device, &QpAttr::to_state(QpState::Error));
+                self.flush(device);
                 Ok(())
             }
         }
@@ -152,9 +194,7 @@ impl QueuePair {
                 }
                 _ if self.qp_type == QpType::Ud => return Err(Errno::EINVAL.because("a UD QP can only SEND")),
                 SendOp::BindWindow(bind) => self.bind(device, request, &bind),
-                SendOp::AtomicWrite(remote, bytes) if !self.extended.is_null() => {
-                    self.atomic_write(request, remote, bytes)
-                }
+                SendOp::AtomicWrite(..) if self.can_build(request) => self.post_built(device, std::slice::from_ref(request)),
                 op => return Err(Error::unsupported(&format!("{} on {} QPs", op.wc_opcode(), self.qp_type))),
             }
         };
@@ -184,7 +224,8 @@ impl QueuePair {
                 // The driver counts on from this key, which a failed bind has left one too far.
                 (*mw).rkey = bind.rkey & !0xff | bind.rkey.wrapping_sub(1) & 0xff;
                 let post = driver_op((*device.context).ops.bind_mw)?;
-                return status(post(self.raw, mw, &mut ibv_mw_bind { wr_id, send_flags, bind_info }));
+                let posted = status(post(self.raw, mw, &mut ibv_mw_bind { wr_id, send_flags, bind_info }));
+                return posted.or_else(|errno| self.unless_queued(device, errno));
             }
             let bind_mw = ibv_send_wr_bind_mw { mw, rkey: bind.rkey, bind_info };
             let c = ibv_send_wr { wr_id, opcode: IBV_WR_BIND_MW, send_flags, bind_mw, ..Default::default() };
@@ -192,19 +233,6 @@ impl QueuePair {
             (*mw).rkey = bind.rkey;
         }
         Ok(())
-    }
-
-    unsafe fn atomic_write(&self, request: &SendWr<'_>, remote: Remote, bytes: [u8; 8]) -> Outcome {
-        let qp = self.extended;
-        // SAFETY: the QP was made for this request, and is ours from the start to the completion.
-        unsafe {
-            let (write, complete) = (driver_op((*qp).wr_atomic_write)?, driver_op((*qp).wr_complete)?);
-            driver_op((*qp).wr_start)?(qp);
-            (*qp).wr_id = request.wr_id;
-            (*qp).wr_flags = (request.flags - SendFlags::INLINE).bits();
-            write(qp, remote.rkey, remote.addr, bytes.as_ptr().cast());
-            status(complete(qp))
-        }
     }
 
     #[cold]

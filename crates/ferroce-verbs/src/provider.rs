@@ -3,7 +3,7 @@
 //! A handle is an address: of the C object, or of our wrapper for a CQ, a QP or a window. Every
 //! `unsafe` block here rests on the trait's rule that callers pass live handles of this device.
 
-use std::os::fd::{AsRawFd, BorrowedFd, RawFd};
+use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
 use std::ptr;
 use std::sync::Arc;
 use std::time::Duration;
@@ -44,28 +44,33 @@ unsafe impl Provider for VerbsDevice {
     }
 
     fn query_port(&self, port: u8) -> Result<PortAttr> {
-        self.port(port)
+        self.or_lost(self.port(port))
     }
 
     fn query_gids(&self, port: u8) -> Result<Vec<GidEntry>> {
-        self.gids(port)
+        self.or_lost(self.gids(port))
+    }
+
+    fn query_gid(&self, port: u8, index: u32) -> Result<Option<GidEntry>> {
+        self.or_lost(self.gid(port, index))
     }
 
     fn alloc_pd(&self) -> Result<PdHandle> {
-        Ok(PdHandle(created(call!(self.ibv_alloc_pd(self.context))).or_cannot("allocate a PD")? as usize))
+        let pd = created(call!(self.ibv_alloc_pd(self.context))).or_cannot("allocate a PD");
+        Ok(PdHandle(self.or_lost(pd)? as usize))
     }
 
     unsafe fn dealloc_pd(&self, pd: PdHandle) -> Result<()> {
         let busy = "it still holds regions, windows, queues or address handles";
-        status(call!(self.ibv_dealloc_pd(pd.0 as _))).or_if("free a PD", Errno::EBUSY, busy)
+        self.destroyed(status(call!(self.ibv_dealloc_pd(pd.0 as _)))).or_if("free a PD", Errno::EBUSY, busy)
     }
 
     unsafe fn reg_mr(&self, pd: PdHandle, init: &MrInit) -> Result<Mr> {
         let MrInit { addr, length, iova, access, .. } = *init;
         let mr = created(call!(self.ibv_reg_mr_iova2(pd.0 as _, addr as _, length as usize, iova, access.bits())));
-        let mr = mr.or_because("register memory", |errno| explain::registration(&self.attr, length, access, errno))?;
+        let mr = mr.or_because("register memory", |errno| explain::registration(&self.attr, length, access, errno));
         // SAFETY: it was just made.
-        Ok(unsafe { region(mr) })
+        self.or_lost(mr).map(|mr| unsafe { region(mr) })
     }
 
     unsafe fn reg_dmabuf_mr(&self, pd: PdHandle, fd: BorrowedFd<'_>, init: &MrInit) -> Result<Mr> {
@@ -75,9 +80,9 @@ unsafe impl Provider for VerbsDevice {
             Errno::EOPNOTSUPP | Errno(libc::EPROTONOSUPPORT) => Some("this driver or kernel cannot import one".into()),
             _ if offset % 4096 != iova % 4096 => Some("the iova and the offset must lie alike within a page".into()),
             _ => explain::registration(&self.attr, length, access, errno),
-        })?;
+        });
         // SAFETY: it was just made.
-        Ok(unsafe { region(mr) })
+        self.or_lost(mr).map(|mr| unsafe { region(mr) })
     }
 
     unsafe fn rereg_mr(&self, mr: MrHandle, change: &MrChange) -> Result<Mr> {
@@ -89,16 +94,16 @@ unsafe impl Provider for VerbsDevice {
         let code = call!(self.ibv_rereg_mr(mr.0 as _, flags, pd as _, addr as _, length as usize, access.bits()));
         // The new region works even if the old pages could not be given back to `fork`.
         let outcome = if matches!(code, 0 | IBV_REREG_MR_ERR_DO_FORK_OLD) { Ok(()) } else { Err(sys::errno()) };
-        outcome.or_because("re-register memory", |errno| match errno {
+        let outcome = outcome.or_because("re-register memory", |errno| match errno {
             Errno::EOPNOTSUPP => Some("this device cannot; deregister it and register it again".into()),
             _ => explain::registration(&self.attr, change.range.map_or(1, |_| length), access, errno),
-        })?;
+        });
         // SAFETY: a live handle.
-        Ok(unsafe { region(mr.0 as _) })
+        self.or_lost(outcome).map(|()| unsafe { region(mr.0 as _) })
     }
 
     unsafe fn dereg_mr(&self, mr: MrHandle) -> Result<()> {
-        status(call!(self.ibv_dereg_mr(mr.0 as _))).or_because("deregister memory", |errno| {
+        self.destroyed(status(call!(self.ibv_dereg_mr(mr.0 as _)))).or_because("deregister memory", |errno| {
             matches!(errno, Errno::EBUSY | Errno::EINVAL).then(|| "a window is still bound to it".into())
         })
     }
@@ -108,7 +113,7 @@ unsafe impl Provider for VerbsDevice {
         unsafe {
             let mw =
                 driver_op((*self.context).ops.alloc_mw).and_then(|alloc| created(alloc(pd.0 as _, mw_type as u32)));
-            let mw = mw.or_if("allocate a window", Errno::EOPNOTSUPP, "this device has none of that type")?;
+            let mw = self.or_lost(mw.or_if("allocate a window", Errno::EOPNOTSUPP, "this device has none of that type"))?;
             Ok(Mw { handle: MwHandle(Box::into_raw(Box::new(Window::new(mw))) as usize), rkey: (*mw).rkey })
         }
     }
@@ -118,7 +123,7 @@ unsafe impl Provider for VerbsDevice {
         // SAFETY: a live handle, whose box is freed only once the window is gone.
         unsafe {
             let raw = *lock(&*window);
-            driver_op((*self.context).ops.dealloc_mw).and_then(|free| status(free(raw))).or_cannot("free a window")?;
+            self.destroyed(driver_op((*self.context).ops.dealloc_mw).and_then(|free| status(free(raw)))).or_cannot("free a window")?;
             drop(Box::from_raw(window));
         }
         Ok(())
@@ -130,11 +135,17 @@ unsafe impl Provider for VerbsDevice {
             let flags = unsafe { EventFd::new((*channel).fd) }.set_nonblocking();
             flags.map(|()| channel).inspect_err(|_| _ = call!(self.ibv_destroy_comp_channel(channel)))
         });
-        Ok(ChannelHandle(channel.or_cannot("create a completion channel")? as usize))
+        Ok(ChannelHandle(self.or_lost(channel.or_cannot("create a completion channel"))? as usize))
     }
 
     unsafe fn destroy_channel(&self, channel: ChannelHandle) -> Result<()> {
         let outcome = status(call!(self.ibv_destroy_comp_channel(channel.0 as _)));
+        if outcome == Err(Errno::EBUSY) && self.is_lost() {
+            // The library still counts the CQs whose records it has kept. Their channel's stays too, but for this.
+            // SAFETY: a live handle, which ends here.
+            drop(unsafe { OwnedFd::from_raw_fd((*(channel.0 as *mut ibv_comp_channel)).fd) });
+            return Ok(());
+        }
         outcome.or_if("destroy a completion channel", Errno::EBUSY, "a CQ still uses it")
     }
 
@@ -146,7 +157,7 @@ unsafe impl Provider for VerbsDevice {
     unsafe fn get_cq_event(&self, channel: ChannelHandle, timeout: Option<Duration>) -> Result<Option<u64>> {
         let channel = channel.0 as *mut ibv_comp_channel;
         // SAFETY: a live handle.
-        unsafe { EventFd::new((*channel).fd) }.next(timeout, || {
+        self.next_event(unsafe { EventFd::new((*channel).fd) }, timeout, || {
             let (mut cq, mut context) = (ptr::null_mut(), ptr::null_mut());
             Ok(found_event(call!(self.ibv_get_cq_event(channel, &mut cq, &mut context)))?.then(|| {
                 call!(self.ibv_ack_cq_events(cq, 1));
@@ -157,7 +168,7 @@ unsafe impl Provider for VerbsDevice {
 
     unsafe fn create_cq(&self, init: &CqInit) -> Result<(CqHandle, u32)> {
         // SAFETY: live handles.
-        let cq = unsafe { Cq::create(self, init) }?;
+        let cq = self.or_lost(unsafe { Cq::create(self, init) })?;
         let capacity = cq.capacity();
         Ok((CqHandle(Box::into_raw(cq) as usize), capacity))
     }
@@ -165,15 +176,24 @@ unsafe impl Provider for VerbsDevice {
     unsafe fn resize_cq(&self, cq: CqHandle, capacity: u32) -> Result<u32> {
         // SAFETY: a live handle.
         let cq = unsafe { Cq::from_handle(cq) };
-        status(call!(self.ibv_resize_cq(cq.raw, c_size(capacity)))).or_because("resize a CQ", |errno| {
+        let outcome = status(call!(self.ibv_resize_cq(cq.raw, c_size(capacity)))).or_because("resize a CQ", |errno| {
             let too_small = || (errno == Errno::EINVAL).then(|| format!("it holds more than {capacity} completions"));
             explain::cq(&self.attr, &CqInit::new(capacity), errno).or_else(too_small)
-        })?;
-        Ok(cq.capacity())
+        });
+        self.or_lost(outcome).map(|()| cq.capacity())
+    }
+
+    unsafe fn moderate_cq(&self, cq: CqHandle, count: u16, microseconds: u16) -> Result<()> {
+        if !self.has(Capabilities::CQ_MODERATION) {
+            return Err(Error::unsupported("CQ moderation"));
+        }
+        // SAFETY: a live handle.
+        let outcome = unsafe { Cq::from_handle(cq) }.moderate(count, microseconds);
+        self.or_lost(outcome.or_if("moderate a CQ", Errno::EINVAL, "the count or the period is above the device's limit"))
     }
 
     unsafe fn destroy_cq(&self, cq: CqHandle) -> Result<()> {
-        let outcome = status(call!(self.ibv_destroy_cq(Cq::from_handle(cq).raw)));
+        let outcome = self.destroyed(status(call!(self.ibv_destroy_cq(Cq::from_handle(cq).raw))));
         outcome.or_if("destroy a CQ", Errno::EBUSY, "a QP still uses it")?;
         // SAFETY: the handle ends here.
         drop(unsafe { Box::from_raw(cq.0 as *mut Cq) });
@@ -183,8 +203,7 @@ unsafe impl Provider for VerbsDevice {
     #[inline]
     unsafe fn poll_cq(&self, cq: CqHandle, completions: &mut [WorkCompletion]) -> Result<usize> {
         // SAFETY: a live handle.
-        let polled = unsafe { Cq::from_handle(cq) }.poll(completions);
-        polled.map_err(|errno| errno.because("cannot poll a CQ: it overran, or the device failed"))
+        unsafe { Cq::from_handle(cq) }.poll(self, completions)
     }
 
     unsafe fn req_notify_cq(&self, cq: CqHandle, solicited_only: bool) -> Result<()> {
@@ -193,31 +212,40 @@ unsafe impl Provider for VerbsDevice {
             let cq = Cq::from_handle(cq).raw;
             driver_op((*self.context).ops.req_notify_cq).and_then(|arm| status(arm(cq, solicited_only.into())))
         };
-        outcome.or_cannot("arm a CQ")
+        self.or_lost(outcome.or_cannot("arm a CQ")).and(self.presence.check())
     }
 
     unsafe fn create_qp(&self, pd: PdHandle, init: &QpInit) -> Result<Qp> {
         // SAFETY: live handles.
-        let qp = unsafe { QueuePair::create(self, pd.0 as _, init) }?;
+        let qp = self.or_lost(unsafe { QueuePair::create(self, pd.0 as _, init) })?;
         Ok(Qp { qp_num: qp.qp_num, caps: qp.caps, handle: QpHandle(Box::into_raw(qp) as usize) })
     }
 
     unsafe fn modify_qp(&self, qp: QpHandle, attr: &QpAttr) -> Result<()> {
         // SAFETY: a live handle.
-        unsafe { QueuePair::from_handle(qp) }.modify(self, attr)
+        self.or_lost(unsafe { QueuePair::from_handle(qp) }.modify(self, attr))
     }
 
     unsafe fn query_qp(&self, qp: QpHandle) -> Result<QpAttr> {
         // SAFETY: a live handle.
-        unsafe { QueuePair::from_handle(qp) }.query(self)
+        self.or_lost(unsafe { QueuePair::from_handle(qp) }.query(self))
+    }
+
+    unsafe fn query_ece(&self, qp: QpHandle) -> Result<Ece> {
+        let mut c = ibv_ece::default();
+        status(call!(self.ibv_query_ece(QueuePair::from_handle(qp).raw, &mut c))).or_cannot("query ECE options")?;
+        Ok(Ece { vendor_id: c.vendor_id, options: c.options })
+    }
+
+    unsafe fn set_ece(&self, qp: QpHandle, Ece { vendor_id, options }: Ece) -> Result<()> {
+        let mut c = ibv_ece { vendor_id, options, comp_mask: 0 };
+        status(call!(self.ibv_set_ece(QueuePair::from_handle(qp).raw, &mut c))).or_cannot("set ECE options")
     }
 
     unsafe fn destroy_qp(&self, qp: QpHandle) -> Result<()> {
-        let outcome = status(call!(self.ibv_destroy_qp(QueuePair::from_handle(qp).raw)));
-        outcome.or_if("destroy a QP", Errno::EBUSY, "it is still attached to a multicast group")?;
-        // SAFETY: the handle ends here.
-        unsafe { Box::from_raw(qp.0 as *mut QueuePair) }.forget_completions();
-        Ok(())
+        // SAFETY: a live handle.
+        let outcome = unsafe { QueuePair::destroy(self, qp) };
+        outcome.or_if("destroy a QP", Errno::EBUSY, "it is still attached to a multicast group")
     }
 
     #[inline]
@@ -245,8 +273,8 @@ unsafe impl Provider for VerbsDevice {
         let attr = ibv_srq_attr { max_wr, max_sge, srq_limit: 0 };
         let mut c = ibv_srq_init_attr { srq_context: context_pointer(context), attr };
         let srq = created(call!(self.ibv_create_srq(pd.0 as _, &mut c)))
-            .or_because("create an SRQ", |errno| explain::srq(&self.attr, max_wr, max_sge, errno))?;
-        Ok((SrqHandle(srq as usize), (&c.attr).into()))
+            .or_because("create an SRQ", |errno| explain::srq(&self.attr, max_wr, max_sge, errno));
+        Ok((SrqHandle(self.or_lost(srq)? as usize), (&c.attr).into()))
     }
 
     unsafe fn modify_srq(&self, srq: SrqHandle, max_wr: Option<u32>, limit: Option<u32>) -> Result<()> {
@@ -255,21 +283,22 @@ unsafe impl Provider for VerbsDevice {
         }
         let mask = max_wr.map_or(0, |_| IBV_SRQ_MAX_WR) | limit.map_or(0, |_| IBV_SRQ_LIMIT);
         let mut c = ibv_srq_attr { max_wr: max_wr.unwrap_or(0), max_sge: 0, srq_limit: limit.unwrap_or(0) };
-        status(call!(self.ibv_modify_srq(srq.0 as _, &mut c, mask))).or_because("modify an SRQ", |errno| {
+        let outcome = status(call!(self.ibv_modify_srq(srq.0 as _, &mut c, mask))).or_because("modify an SRQ", |errno| {
             let too_small =
                 || (errno == Errno::EINVAL).then(|| "its depth must cover its limit and its receives".into());
             explain::srq(&self.attr, max_wr.unwrap_or(0), 0, errno).or_else(too_small)
-        })
+        });
+        self.or_lost(outcome)
     }
 
     unsafe fn query_srq(&self, srq: SrqHandle) -> Result<SrqAttr> {
         let mut c = ibv_srq_attr::default();
-        status(call!(self.ibv_query_srq(srq.0 as _, &mut c))).or_cannot("query an SRQ")?;
+        self.or_lost(status(call!(self.ibv_query_srq(srq.0 as _, &mut c))).or_cannot("query an SRQ"))?;
         Ok((&c).into())
     }
 
     unsafe fn destroy_srq(&self, srq: SrqHandle) -> Result<()> {
-        status(call!(self.ibv_destroy_srq(srq.0 as _))).or_if("destroy an SRQ", Errno::EBUSY, "a QP still uses it")
+        self.destroyed(status(call!(self.ibv_destroy_srq(srq.0 as _)))).or_if("destroy an SRQ", Errno::EBUSY, "a QP still uses it")
     }
 
     #[inline]
@@ -288,21 +317,22 @@ unsafe impl Provider for VerbsDevice {
         let ah = ah.or_because("create an address handle", |errno| {
             let path = || explain::path(&self.port(attr.port).ok()?, &self.gids(attr.port).ok()?, attr, errno);
             explain::port(&self.attr, attr.port).or_else(path)
-        })?;
-        Ok(AhHandle(ah as usize))
+        });
+        Ok(AhHandle(self.or_lost(ah)? as usize))
     }
 
     unsafe fn destroy_ah(&self, ah: AhHandle) -> Result<()> {
-        status(call!(self.ibv_destroy_ah(ah.0 as _))).or_cannot("destroy an address handle")
+        self.destroyed(status(call!(self.ibv_destroy_ah(ah.0 as _)))).or_cannot("destroy an address handle")
     }
 
     unsafe fn attach_mcast(&self, qp: QpHandle, group: Gid, lid: u16) -> Result<()> {
         let outcome = status(call!(self.ibv_attach_mcast(QueuePair::from_handle(qp).raw, &group.into(), lid)));
-        outcome.or_if(&format!("attach to {group}"), Errno::EINVAL, "it takes a UD QP, and a multicast GID and LID")
+        let cause = "it takes a UD QP, and a multicast GID and LID";
+        self.or_lost(outcome.or_if(&format!("attach to {group}"), Errno::EINVAL, cause))
     }
 
     unsafe fn detach_mcast(&self, qp: QpHandle, group: Gid, lid: u16) -> Result<()> {
-        let outcome = status(call!(self.ibv_detach_mcast(QueuePair::from_handle(qp).raw, &group.into(), lid)));
+        let outcome = self.destroyed(status(call!(self.ibv_detach_mcast(QueuePair::from_handle(qp).raw, &group.into(), lid))));
         outcome.or_if(&format!("detach from {group}"), Errno::EINVAL, "the QP is not attached to it")
     }
 
@@ -312,7 +342,11 @@ unsafe impl Provider for VerbsDevice {
     }
 
     fn get_async_event(&self, timeout: Option<Duration>) -> Result<Option<AsyncEvent>> {
-        self.async_events().next(timeout, || self.read_async_event())
+        self.next_event(self.async_events(), timeout, || self.read_async_event())
+    }
+
+    fn is_lost(&self) -> bool {
+        self.look_for_loss()
     }
 
     fn connection_manager(&self) -> Result<Arc<dyn ConnectionManager>> {

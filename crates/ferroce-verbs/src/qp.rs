@@ -6,18 +6,22 @@ use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use ferroce_abi::*;
-use ferroce_provider::{Capabilities, CqHandle, Errno, QpAttr, QpCaps, QpHandle, QpInit, QpState, QpType, Result};
+use ferroce_provider::{Capabilities, CqHandle, Errno, Operations, QpAttr, QpCaps, QpHandle, QpInit, QpState, QpType, Result};
 
 use crate::cq::Cq;
-use crate::device::VerbsDevice;
-use crate::explain;
+use crate::device::{Driver, VerbsDevice};
+use crate::thread_domain::ThreadDomain;
+use crate::{explain, mlx5};
 use crate::sys::{Explain, Outcome, context_pointer, created, driver_op, lock, status};
 
 /// What a [`QpHandle`] points to.
 pub(crate) struct QueuePair {
     pub raw: *mut ibv_qp,
-    /// The same QP's extended interface, or null. Only atomic WRITE needs it.
+    /// The same QP's extended interface, or null.
     pub extended: *mut ibv_qp_ex,
+    /// The `IBV_QP_EX_WITH_*` flags of what that interface posts; none if it is null.
+    pub send_ops_flags: u64,
+    thread_domain: Option<ThreadDomain>,
     pub qp_type: QpType,
     pub qp_num: u32,
     pub caps: QpCaps,
@@ -43,41 +47,55 @@ impl QueuePair {
     ///
     /// `pd` and the handles in `init` are live ones of `device`.
     pub(crate) unsafe fn create(device: &VerbsDevice, pd: *mut ibv_pd, init: &QpInit) -> Result<Box<Self>> {
-        let atomic_write = init.qp_type == QpType::Rc && device.has(Capabilities::ATOMIC_WRITE);
-        // SAFETY: the caller's promise. The plain attributes are the start of the extended ones.
+        // Atomic WRITE has no other interface than the extended one.
+        let all = || Operations::all().send_ops_flags(init.qp_type, device.attr.capabilities);
+        let wanted = init.send_ops_flags.or_else(|| device.has(Capabilities::ATOMIC_WRITE).then(all)).unwrap_or(0);
+        // SAFETY: the caller's promise.
         unsafe {
-            let mut c = ibv_qp_init_attr_ex {
-                qp_context: context_pointer(init.context),
-                send_cq: Cq::from_handle(init.send_cq).raw,
-                recv_cq: Cq::from_handle(init.recv_cq).raw,
-                srq: init.srq.map_or(ptr::null_mut(), |srq| srq.0 as _),
-                cap: (&init.caps).into(),
-                qp_type: init.qp_type as u32,
-                sq_sig_all: init.signal_all.into(),
-                comp_mask: IBV_QP_INIT_ATTR_PD | IBV_QP_INIT_ATTR_SEND_OPS_FLAGS,
-                pd,
-                send_ops_flags: IBV_QP_EX_WITH_ATOMIC_WRITE,
-                ..Default::default()
+            // A thread domain and the extended interface only add speed, so a driver that lacks them does without.
+            let thread_domain = init.single_threaded.then(|| ThreadDomain::new(device, pd).ok()).flatten();
+            let pd = thread_domain.as_ref().map_or(pd, |domain| domain.parent);
+            let attempt = |flags| create_in_driver(device, pd, init, flags).map(|made| (made, flags));
+            let made = attempt(wanted).or_else(|errno| if wanted == 0 { Err(errno) } else { attempt(0) });
+            let ((raw, caps), send_ops_flags) = match made {
+                Ok(made) => made,
+                Err(errno) => {
+                    thread_domain.into_iter().for_each(|domain| domain.free(device));
+                    return Err(errno).or_because("create a QP", |errno| explain::qp(&device.attr, init, errno));
+                }
             };
-            let raw = if atomic_write {
-                driver_op(verbs_get_ctx_op!(device.context, create_qp_ex))
-                    .and_then(|create| created(create(device.context, &mut c)))
-            } else {
-                created((device.verbs.ibv_create_qp)(pd, (&raw mut c).cast()))
-            };
-            let raw = raw.or_because("create a QP", |errno| explain::qp(&device.attr, init, errno))?;
+            drop(device.purges.write());
+            let extended = if send_ops_flags == 0 { ptr::null_mut() } else { (device.verbs.ibv_qp_to_qp_ex)(raw) };
             Ok(Box::new(Self {
                 raw,
-                extended: if atomic_write { (device.verbs.ibv_qp_to_qp_ex)(raw) } else { ptr::null_mut() },
+                extended,
+                send_ops_flags: if extended.is_null() { 0 } else { send_ops_flags },
+                thread_domain,
                 qp_type: init.qp_type,
                 qp_num: (*raw).qp_num,
-                caps: (&c.cap).into(),
+                caps,
                 has_srq: init.srq.is_some(),
                 may_send: AtomicBool::new(false),
                 cqs: [init.send_cq, init.recv_cq],
                 set: Mutex::new(0),
             }))
         }
+    }
+
+    /// # Safety
+    ///
+    /// The handle is a live one of `device`, and ends here if this succeeds.
+    pub(crate) unsafe fn destroy(device: &VerbsDevice, handle: QpHandle) -> Outcome {
+        // ConnectX's driver purges before it frees the number.
+        let _purging = (device.driver() != Driver::ConnectX).then(|| device.purges.read());
+        // SAFETY: the caller's promise.
+        unsafe {
+            device.destroyed(status((device.verbs.ibv_destroy_qp)(Self::from_handle(handle).raw)))?;
+            let qp = Box::from_raw(handle.0 as *mut Self);
+            qp.forget_completions();
+            qp.thread_domain.into_iter().for_each(|domain| domain.free(device));
+        }
+        Ok(())
     }
 
     pub(crate) fn modify(&self, device: &VerbsDevice, attr: &QpAttr) -> Result<()> {
@@ -134,11 +152,46 @@ impl QueuePair {
         Ok(attr)
     }
 
-    pub(crate) fn forget_completions(&self) {
+    fn forget_completions(&self) {
         let distinct = if self.cqs[0] == self.cqs[1] { 1 } else { 2 };
         for &cq in &self.cqs[..distinct] {
             // SAFETY: a CQ outlives its QPs, and this one's destruction has not returned yet.
             unsafe { Cq::from_handle(cq) }.forget(self.qp_num);
         }
+    }
+}
+
+/// Makes the driver's QP, with the extended interface unless `send_ops_flags` is 0, and returns it with its sizes.
+///
+/// # Safety
+///
+/// As for [`QueuePair::create`].
+unsafe fn create_in_driver(
+    device: &VerbsDevice,
+    pd: *mut ibv_pd,
+    init: &QpInit,
+    send_ops_flags: u64,
+) -> Outcome<(*mut ibv_qp, QpCaps)> {
+    // SAFETY: the caller's promise. The plain attributes are the start of the extended ones.
+    unsafe {
+        let mut c = ibv_qp_init_attr_ex {
+            qp_context: context_pointer(init.context),
+            send_cq: Cq::from_handle(init.send_cq).raw,
+            recv_cq: Cq::from_handle(init.recv_cq).raw,
+            srq: init.srq.map_or(ptr::null_mut(), |srq| srq.0 as _),
+            cap: (&init.caps).into(),
+            qp_type: init.qp_type as u32,
+            sq_sig_all: init.signal_all.into(),
+            comp_mask: IBV_QP_INIT_ATTR_PD | if send_ops_flags == 0 { 0 } else { IBV_QP_INIT_ATTR_SEND_OPS_FLAGS },
+            pd,
+            send_ops_flags,
+            ..Default::default()
+        };
+        let raw = match device.mlx5_create_qp.filter(|_| mlx5::could_overrun(init)) {
+            Some(create) => create(device.context, &mut c, &mut { mlx5::NO_SCATTER_TO_CQE }),
+            None if send_ops_flags == 0 => (device.verbs.ibv_create_qp)(pd, (&raw mut c).cast()),
+            None => driver_op(verbs_get_ctx_op!(device.context, create_qp_ex))?(device.context, &mut c),
+        };
+        Ok((created(raw)?, (&c.cap).into()))
     }
 }

@@ -100,6 +100,11 @@ impl EventFd<'_> {
         fcntl(self.0, FcntlArg::F_SETFL(OFlag::O_NONBLOCK)).map(drop).map_err(|errno| Errno(errno as i32))
     }
 
+    /// Whether an event waits, or the kernel has closed the queue.
+    pub(crate) fn has_news(self) -> bool {
+        ppoll(&mut [PollFd::new(self.0, PollFlags::POLLIN)], Some(Duration::ZERO.into()), None) != Ok(0)
+    }
+
     /// What `read` finds, now or once the descriptor is readable.
     pub(crate) fn next<T>(
         self,
@@ -124,6 +129,6 @@ impl EventFd<'_> {
 pub(crate) fn found_event(code: c_int) -> Result<bool> {
     match status(code) {
         Err(Errno::EAGAIN | Errno::EINTR) => Ok(false),
-        other => other.map(|()| true).or_if("read an event", Errno::EIO, "the device was removed or reset"),
+        other => other.map(|()| true).or_cannot("read an event"),
     }
 }

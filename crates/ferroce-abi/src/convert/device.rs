@@ -62,7 +62,7 @@ both_ways! {
         max_vl_num: 1,
         active_speed_ex: port.active_speed.into(),
         port_cap_flags: IBV_PORT_CM_SUP | flag(port.link_layer == LinkLayer::Ethernet, IBV_PORT_IP_BASED_GIDS),
-        flags: flag(port.link_layer == LinkLayer::Ethernet, IBV_QPF_GRH_REQUIRED),
+        flags: flag(port.grh_required || port.link_layer == LinkLayer::Ethernet, IBV_QPF_GRH_REQUIRED),
     }
     from_c: {
         state: PortState::from_raw(c.state).unwrap_or(PortState::Down),
@@ -73,6 +73,7 @@ both_ways! {
         max_msg_size: c.max_msg_sz,
         gid_table_len: unsigned(c.gid_tbl_len),
         pkey_table_len: c.pkey_tbl_len,
+        grh_required: c.flags & IBV_QPF_GRH_REQUIRED != 0,
     }
 }
 
@@ -165,6 +166,7 @@ impl From<&ibv_device_attr_ex> for DeviceAttr {
             | flag(has(IBV_DEVICE_SRQ_RESIZE), Capabilities::SRQ_RESIZE)
             | flag(c.device_cap_flags_ex & IB_UVERBS_DEVICE_ATOMIC_WRITE != 0, Capabilities::ATOMIC_WRITE)
             | flag(c.completion_timestamp_mask != 0, Capabilities::CQ_TIMESTAMPS)
+            | flag(c.cq_mod_caps.max_cq_count != 0, Capabilities::CQ_MODERATION)
             | flag(c.odp_caps.general_caps & IBV_ODP_SUPPORT != 0, Capabilities::ON_DEMAND_PAGING);
         device
     }
