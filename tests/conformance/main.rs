@@ -4,6 +4,7 @@
 mod allocation;
 mod endurance;
 mod interface;
+mod process;
 mod targets;
 
 use std::process::ExitCode;
@@ -43,7 +44,9 @@ fn main() -> ExitCode {
             }
         }
     }
-    let cases = [&ferroce_conformance::all(), allocation::CASES, endurance::CASES].concat();
+    let mut cases = [&ferroce_conformance::all(), allocation::CASES, endurance::CASES, process::CASES].concat();
+    let is_reset = variable("FERROCE_FAULT").is_some_and(|faults| faults.contains("reset"));
+    cases.retain(|case| is_reset || !case.name().starts_with("process::a_reset"));
     let mut trials = Vec::new();
     for &target in targets {
         let has_interface = interface::name().is_some() && matches!(target, Target::Named | Target::Soft(..));

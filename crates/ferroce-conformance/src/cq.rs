@@ -1,10 +1,10 @@
 //! Completion queues, and the ways to wait on them.
 
 use anyhow::Result;
-use ferroce::{Capabilities, CqOptions, Errno, EventKind, RcQp, Request, WcOpcode};
+use ferroce::{Capabilities, CqOptions, Errno, EventKind, RcQp, Request, WcOpcode, WcStatus};
 use mio::{Events, Interest, Poll, Token};
 
-use crate::side::{MOMENT, PATIENCE, Side, rc_pair, refused};
+use crate::side::{MOMENT, PATIENCE, Side, eventually, exchange, rc_pair, rc_pair_with, refused};
 use crate::{gaps, rig};
 
 cases! {
@@ -15,6 +15,8 @@ cases! {
     a_future_wakes_and_survives_cancellation,
     one_arming_gives_one_notification,
     solicited_only_passes_over_other_messages,
+    moderation_is_offered_only_if_it_works,
+    queues_without_locks_carry_every_kind_of_completion,
     resizing_keeps_what_waits,
     an_overrun_is_an_event,
     timestamps_follow_the_clock,
@@ -74,6 +76,7 @@ fn an_event_loop_wakes_for_completions_and_events(a: &mut Side, b: &mut Side) ->
         assert!(while_sending(&mut qp, || wakes(Token(0)))?);
         assert_eq!(b.cq.poll_or_arm()?.map(|completion| completion.id()), Some(id));
     }
+    gaps::DRAIN.skip(b)?;
     peer.drain()?;
     assert!(wakes(Token(1))?);
     assert!(b.sees_event(EventKind::SqDrained, peer.subject(), std::time::Duration::ZERO)?);
@@ -127,8 +130,34 @@ fn solicited_only_passes_over_other_messages(a: &mut Side, b: &mut Side) -> Resu
     b.cq.arm(true)?;
     pair.1.recv((), 3)?;
     pair.1.fail()?;
-    assert!(b.cq.wait_notification(PATIENCE)?);
-    Ok(())
+    eventually(|| Ok(b.cq.poll()?.is_some()))?;
+    let is_notified = b.cq.wait_notification(if gaps::QUIET_FLUSH.on(b) { 10 * MOMENT } else { PATIENCE })?;
+    gaps::QUIET_FLUSH.unless(is_notified, b)
+}
+
+fn moderation_is_offered_only_if_it_works(a: &mut Side, b: &mut Side) -> Result<()> {
+    let outcome = b.cq.moderate(16, std::time::Duration::from_micros(100));
+    if !b.device.attr().capabilities.contains(Capabilities::CQ_MODERATION) {
+        refused(outcome, Errno::EOPNOTSUPP, "moderation");
+        return Ok(());
+    }
+    outcome?;
+    // One completion is fewer than the count, so only the period can bring its notification.
+    sleeping_wakes_for_a_completion(a, b)
+}
+
+fn queues_without_locks_carry_every_kind_of_completion(a: &mut Side, b: &mut Side) -> Result<()> {
+    for side in [&mut *a, &mut *b] {
+        // SAFETY: the case has one thread.
+        side.cq = side.device.create_cq_with(&unsafe { CqOptions::new(256).single_threaded() })?;
+    }
+    let mut pair = rc_pair_with(a, b, |options| options.thread_domain(true))?;
+    exchange((a, &mut pair.0), (b, &mut pair.1), 10_000)?;
+    deliver(a, &mut pair, Request::send(()).imm(7))?;
+    assert_eq!(b.succeeds(2, WcOpcode::Recv)?.imm(), Some(7));
+    let stale = b.source(8)?.remote();
+    pair.0.write(a.data(8)?, stale, 3)?;
+    a.fails(3, WcStatus::RemoteAccess).map(drop)
 }
 
 /// Leaves the completions of the receives `ids` in `b`'s CQ.

@@ -50,7 +50,7 @@ fn a_bad_local_key_fails_even_an_unsignaled_request(a: &mut Side, b: &mut Side) 
     let (mut qp, mut peer) = rc_pair(a, b)?;
     peer.recv(b.pd.alloc(8)?, 2)?;
     qp.post(Request::send(a.foreign(8)?.freeze()).unsignaled().id(1))?;
-    assert_eq!(a.fails_locally(1, WcStatus::LocalProtection)?.qp_num(), qp.qp_num());
+    assert_eq!(a.fails_unsent(1, WcStatus::LocalProtection)?.qp_num(), qp.qp_num());
     b.stays_quiet();
     assert_eq!(peer.state()?, QpState::Rts);
     comes_to_fail(&qp)

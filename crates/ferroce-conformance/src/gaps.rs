@@ -24,11 +24,18 @@ macro_rules! gaps {
     };
 }
 
-// Functions are those of drivers/infiniband/sw/rxe in Linux 6.1, unless rdma-core is named.
+// Functions are those of drivers/infiniband/sw/rxe in Linux 6.1, unless the row names another.
 gaps! {
     ATOMIC_WRITE on SOFT_ROCE and CONNECTX: "no atomic WRITE",
         "Linux 6.1's rxe does not advertise it; rdma-core's mlx5 provider has no such opcode";
     SRQ_RESIZE on CONNECTX: "no resizing of an SRQ", "mlx5_modify_srq in rdma-core never reallocates the ring";
+    DRAIN on CONNECTX: "no move from RTS to SQD", "the table of __mlx5_ib_modify_qp in Linux 6.12 has none";
+    FLUSHED_FAULT on SOFT_ROCE: "a request with a local fault is flushed, and its status lost",
+        "in Linux 6.12, rxe_requester fails the QP first, and flush_send_queue ignores the request's status";
+    QUIET_FLUSH on SOFT_ROCE: "a flush does not count as solicited",
+        "in Linux 6.12, flush_recv_wqe posts it as unsolicited and rxe_cq_post does not look at the status";
+    SHORT_DATAGRAM_RECEIVE on SOFT_ROCE: "a datagram that does not fit its receive is dropped, and the receive kept",
+        "in Linux 6.12, rxe_resp_check_length makes it a class D error";
     TIMESTAMPS on SOFT_ROCE: "no completion timestamps", "completion_timestamp_mask is 0";
     REREGISTRATION on SOFT_ROCE: "no re-registration", "rdma-core's rxe provider has no rereg_mr";
     QP_EVENTS on SOFT_ROCE: "no QP_ACCESS_ERR, COMM_EST or QP_LAST_WQE_REACHED event", "no file of rxe raises them";

@@ -10,6 +10,7 @@ use ferroce::raw::cm::{
 };
 use ferroce::{Errno, Gid, QpState, RcQp, WcOpcode};
 
+use crate::connections::options;
 use crate::rig;
 use crate::side::{MOMENT, PATIENCE, Side, exchange, pattern, refused};
 
@@ -28,6 +29,8 @@ cases! {
     a_port_has_one_owner,
     events_follow_a_migrated_identifier,
     options_reach_the_qp,
+    a_qps_path_options_override_the_managers,
+    vendor_options_travel_in_both_directions,
     stale_handles_are_refused,
     a_datagram_service_is_looked_up,
     a_multicast_group_is_joined,
@@ -328,6 +331,43 @@ fn options_reach_the_qp(a: &mut Side, b: &mut Side) -> Result<()> {
     Ok(())
 }
 
+fn a_qps_path_options_override_the_managers(a: &mut Side, b: &mut Side) -> Result<()> {
+    let own = |side: &Side| side.pd.rc_qp(&side.cq, &side.options().service_level(1).hop_limit(9).flow_label(0x12345));
+    let (mut qp, mut peer, mut listener) = (own(a)?, own(b)?, options(b).listen((b.ipv4()?, 0))?);
+    let (address, client) = (listener.local_addr(), options(a));
+    let serve = || Ok(listener.request(PATIENCE)?.accept_qp(&mut peer, &[])?);
+    let _links = rig::together(serve, || Ok(client.connect_qp(&mut qp, address)?))?;
+    for path in [qp.query()?.av, peer.query()?.av].map(|path| path.expect("a path")) {
+        // Soft-RoCE does not keep the service level, which on Ethernet is only a VLAN's priority.
+        assert!(path.sl == 1 || !a.is_infiniband(), "{path:?}");
+        assert!(path.grh.is_none_or(|route| (route.hop_limit, route.flow_label) == (9, 0x12345)), "{path:?}");
+    }
+    Ok(())
+}
+
+fn vendor_options_travel_in_both_directions(a: &mut Side, b: &mut Side) -> Result<()> {
+    let (listener, mut qp) = (End::listening(b, PortSpace::Tcp, b.ipv4()?)?, a.pd.rc_qp(&a.cq, &a.options())?);
+    let with_ece = |qp_num, ece_options| {
+        let mut param = param(qp_num, &[]);
+        (param.ece_vendor_id, param.ece_options) = (0x15b3, ece_options);
+        param
+    };
+    let client = End::routed(a, PortSpace::Tcp, listener.address()?)?;
+    client.cm.connect(client.id, &with_ece(74, 0x1234))?;
+    let (server, asked) = listener.request()?;
+    server.cm.accept(server.id, &with_ece(75, 0x0204))?;
+    let answer = client.gets(Kind::ConnectResponse)?.conn;
+    assert_eq!([asked, answer].map(|said| (said.ece_vendor_id, said.ece_options)), [(0x15b3, 0x1234), (0x15b3, 0x0204)]);
+
+    // The safe API offers what the QP has, which is nothing on a device without ECE.
+    // SAFETY: the handle is live.
+    let own = unsafe { a.device.as_raw().query_ece(qp.as_raw()) }.unwrap_or_default();
+    let (address, client) = (listener.address()?, options(a));
+    let (asked, _) = rig::together(|| Ok(listener.request()?.1), || Ok(client.connect_qp(&mut qp, address)))?;
+    assert_eq!((asked.ece_vendor_id, asked.ece_options), (own.vendor_id, own.options));
+    Ok(())
+}
+
 fn stale_handles_are_refused(a: &mut Side, _: &mut Side) -> Result<()> {
     let end = End::new(a, PortSpace::Tcp)?;
     let (cm, id, channel) = (end.cm.clone(), end.id, end.channel);
@@ -366,7 +406,9 @@ fn a_multicast_group_is_joined(a: &mut Side, _: &mut Side) -> Result<()> {
     end.cm.join_multicast(end.id, group)?;
     let destination = end.gets(Kind::MulticastJoin)?.ud.expect("a destination");
     assert_eq!((destination.qp_num, destination.qkey), (0xff_ffff, 0x0123_4567));
-    assert_eq!(destination.av.grh.map(|route| route.dgid), Some(crate::ud::group_on(a).0));
+    // On InfiniBand the rest of the GID depends on the partition.
+    let (found, expected) = (destination.av.grh.expect("a global route").dgid, crate::ud::group_on(a).0);
+    assert!(found == expected || a.is_infiniband() && found.0[12..] == expected.0[12..], "{found}");
     end.cm.leave_multicast(end.id, group)?;
     refused(end.cm.leave_multicast(end.id, group), Errno::EADDRNOTAVAIL, "join");
     Ok(())

@@ -1,7 +1,7 @@
 //! Every opcode of a reliable connection, when all goes well.
 
 use anyhow::Result;
-use ferroce::{Capabilities, Errno, Local, Mtu, Request, WcOpcode};
+use ferroce::{Capabilities, Errno, Local, Mtu, Operations, Request, WcOpcode};
 
 use crate::gaps;
 use crate::side::{Address, REMOTE, Side, connect, eventually, exchange, pattern, rc_pair, rc_pair_with, refused};
@@ -23,6 +23,7 @@ cases! {
     a_fence_waits_for_the_read_before_it,
     reads_beyond_the_depth_wait_their_turn,
     a_batch_completes_in_order,
+    a_qp_posts_only_the_operations_that_it_was_made_for,
     unsignaled_requests_do_not_complete_or_stall,
     a_full_queue_refuses_until_it_is_polled,
     a_send_waits_for_a_late_receive,
@@ -250,6 +251,12 @@ fn a_batch_completes_in_order(a: &mut Side, b: &mut Side) -> Result<()> {
         assert_eq!(b.succeeds(round, WcOpcode::Recv)?.data(), pattern(round as usize));
     }
     Ok(())
+}
+
+fn a_qp_posts_only_the_operations_that_it_was_made_for(a: &mut Side, b: &mut Side) -> Result<()> {
+    let (mut qp, mut peer) = rc_pair_with(a, b, |options| options.operations(Operations::SEND))?;
+    refused(qp.read(a.pd.alloc(8)?, b.source(8)?.remote(), 1), Errno::EINVAL, "operations");
+    exchange((a, &mut qp), (b, &mut peer), 10_000)
 }
 
 fn unsignaled_requests_do_not_complete_or_stall(a: &mut Side, b: &mut Side) -> Result<()> {

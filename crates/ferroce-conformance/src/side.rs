@@ -51,7 +51,8 @@ impl Side {
             let own = (self.device.kind() == DeviceKind::Soft).then_some(IpAddr::from([127, 0, 0, 1]));
             return Ok(rig::current().ipoib_address().or(own).filter(wanted).ok_or(&gaps::IPOIB)?);
         }
-        let gids = self.device.gids(self.device.port())?;
+        let mut gids = self.device.gids(self.device.port())?;
+        gids.sort_by_key(|entry| entry.foreign);
         let addresses = gids.iter().filter(|entry| entry.gid_type == GidType::RoceV2).map(|entry| entry.gid.to_ip());
         Ok(addresses.filter(wanted).min_by_key(|address| !address.is_loopback()).ok_or(&gaps::ADDRESS)?)
     }
@@ -132,6 +133,16 @@ impl Side {
     #[track_caller]
     pub fn fails_locally(&mut self, id: u64, status: WcStatus) -> Result<Completion> {
         self.fails_as(id, &gaps::LOCAL_STATUS.allows(self, status, WcStatus::LocalQpOperation))
+    }
+
+    /// As [`fails`](Self::fails), for a fault that the device finds before it sends anything.
+    #[track_caller]
+    pub fn fails_unsent(&mut self, id: u64, status: WcStatus) -> Result<Completion> {
+        let mut statuses = gaps::FLUSHED_FAULT.allows(self, status, WcStatus::Flushed);
+        if status == WcStatus::LocalProtection {
+            statuses.extend(gaps::LOCAL_STATUS.on(self).then_some(WcStatus::LocalQpOperation));
+        }
+        self.fails_as(id, &statuses)
     }
 
     /// Nothing completes for a [`MOMENT`].

@@ -4,7 +4,7 @@ use anyhow::Result;
 use ferroce::{Capabilities, Errno, EventKind, GRH_LEN, RcQp, Srq, WcOpcode};
 
 use crate::gaps;
-use crate::side::{MOMENT, Side, connect, pattern, refused};
+use crate::side::{MOMENT, PATIENCE, Side, connect, pattern, refused};
 
 cases! {
     qps_draw_on_one_queue,
@@ -13,6 +13,8 @@ cases! {
     a_qp_with_one_has_no_receives_of_its_own,
     the_limit_fires_once,
     a_failed_qp_leaves_the_receives_to_the_others,
+    a_qp_that_is_dropped_or_reset_gives_back_the_receives_that_it_used,
+    a_dropped_datagram_qp_gives_its_receive_back_too,
     it_grows_and_keeps_its_receives,
 }
 
@@ -93,6 +95,33 @@ fn a_failed_qp_leaves_the_receives_to_the_others(a: &mut Side, b: &mut Side) -> 
         b.gets_event(EventKind::QpLastWqeReached, failing.1.subject())?;
     }
     (0..2).try_for_each(|id| lands(a, b, &mut healthy, id))
+}
+
+fn a_qp_that_is_dropped_or_reset_gives_back_the_receives_that_it_used(a: &mut Side, b: &mut Side) -> Result<()> {
+    let srq = filled(b, 4)?;
+    let [mut dropped, mut reset, mut kept] = [pair(a, b, &srq)?, pair(a, b, &srq)?, pair(a, b, &srq)?];
+    for (qp, _) in [&mut dropped, &mut kept, &mut reset] {
+        qp.send(a.data(8)?, 100)?;
+        let _ = a.succeeds(100, WcOpcode::Send)?;
+    }
+    drop(dropped);
+    reset.1.reset()?;
+    for id in 0..3 {
+        assert_eq!(b.succeeds(id, WcOpcode::Recv)?.data(), pattern(8));
+    }
+    lands(a, b, &mut kept, 3)?;
+    Ok(())
+}
+
+fn a_dropped_datagram_qp_gives_its_receive_back_too(a: &mut Side, b: &mut Side) -> Result<()> {
+    let srq = filled(b, 1)?;
+    let (mut qp, peer) = (a.pd.ud_qp(&a.cq, &a.options())?, b.pd.ud_qp(&b.cq, &b.options().srq(&srq))?);
+    b.cq.arm(false)?;
+    qp.send_to(a.data(8)?, &qp.destination(&peer.endpoint())?, 1)?;
+    assert!(b.cq.wait_notification(PATIENCE)?);
+    drop(peer);
+    assert_eq!(b.succeeds(0, WcOpcode::Recv)?.data(), pattern(8));
+    Ok(())
 }
 
 fn it_grows_and_keeps_its_receives(a: &mut Side, b: &mut Side) -> Result<()> {

@@ -115,6 +115,7 @@ fn the_first_packet_in_rtr_is_an_event(a: &mut Side, b: &mut Side) -> Result<()>
 }
 
 fn a_drained_queue_holds_sends_until_it_resumes(a: &mut Side, b: &mut Side) -> Result<()> {
+    gaps::DRAIN.skip(a)?;
     let (mut qp, mut peer) = rc_pair(a, b)?;
     exchange((a, &mut qp), (b, &mut peer), 8)?;
     qp.drain()?;
@@ -137,7 +138,7 @@ fn a_datagram_qp_resumes_from_a_send_error(a: &mut Side, b: &mut Side) -> Result
     let (mut qp, mut peer) = (a.pd.ud_qp(&a.cq, &a.options())?, b.pd.ud_qp(&b.cq, &b.options())?);
     let (there, back) = (qp.destination(&peer.endpoint())?, peer.destination(&qp.endpoint())?);
     qp.post_batch(&mut vec![Request::send(a.foreign(8)?).to(&there).id(1), Request::send(()).to(&there).id(2)])?;
-    let _ = (a.fails_locally(1, WcStatus::LocalProtection)?, a.fails(2, WcStatus::Flushed)?);
+    let _ = (a.fails_unsent(1, WcStatus::LocalProtection)?, a.fails(2, WcStatus::Flushed)?);
     gaps::SEND_ERROR_STATE.skip(a)?;
     assert_eq!(qp.state()?, QpState::SqError);
     let _ = ud::deliver((b, &mut peer), (a, &mut qp), &back, 8)?;
@@ -148,7 +149,7 @@ fn a_datagram_qp_resumes_from_a_send_error(a: &mut Side, b: &mut Side) -> Result
 fn an_unreliable_connection_resumes_from_a_send_error(a: &mut Side, b: &mut Side) -> Result<()> {
     let (mut qp, mut peer) = uc_pair(a, b)?;
     qp.send(a.foreign(8)?, 1)?;
-    let _ = a.fails_locally(1, WcStatus::LocalProtection)?;
+    let _ = a.fails_unsent(1, WcStatus::LocalProtection)?;
     gaps::SEND_ERROR_STATE.skip(a)?;
     assert_eq!(qp.state()?, QpState::SqError);
     exchange((b, &mut peer), (a, &mut qp), 8)?;
@@ -188,6 +189,7 @@ fn a_reset_discards_requests_and_completions(a: &mut Side, b: &mut Side) -> Resu
 
 fn a_dropped_qp_takes_its_events_along(a: &mut Side, b: &mut Side) -> Result<()> {
     gaps::event_loop(b)?;
+    gaps::DRAIN.skip(b)?;
     let (_qp, mut peer) = rc_pair(a, b)?;
     let (mut poll, mut ready) = (mio::Poll::new()?, mio::Events::with_capacity(1));
     poll.registry().register(&mut b.device, mio::Token(0), mio::Interest::READABLE)?;

@@ -1,10 +1,10 @@
 //! Datagrams: address handles, Q_Keys, the header in front of the data, and multicast.
 
-use std::net::{IpAddr, Ipv4Addr, UdpSocket};
+use std::net::{IpAddr, Ipv4Addr};
 
 use anyhow::Result;
 use ferroce::{
-    Completion, Destination, DeviceKind, Errno, GRH_LEN, Gid, LinkLayer, QpOptions, Request, UdQp, WcOpcode, WcStatus,
+    Completion, Destination, Errno, GRH_LEN, Gid, LinkLayer, QpOptions, Request, UdQp, WcOpcode, WcStatus,
 };
 
 use crate::gaps;
@@ -22,6 +22,7 @@ cases! {
     a_datagram_above_the_mtu_fails,
     a_receive_needs_room_for_the_header,
     multicast_reaches_each_member_until_it_leaves,
+    a_group_is_joined_through_the_connection_manager,
 }
 
 pub(crate) const GROUP: Ipv4Addr = Ipv4Addr::new(239, 255, 47, 91);
@@ -166,16 +167,20 @@ fn a_receive_needs_room_for_the_header(a: &mut Side, b: &mut Side) -> Result<()>
     peer.recv(b.pd.alloc(GRH_LEN + 99)?, 2)?;
     qp.send_to(a.data(100)?, &destination, 1)?;
     let _ = a.succeeds(1, WcOpcode::Send)?;
+    if gaps::SHORT_DATAGRAM_RECEIVE.on(b) {
+        // This one fits, and so shows whether the first has used the receive up.
+        qp.send_to(a.data(4)?, &destination, 3)?;
+        let is_kept = b.next()?.data() == pattern(4);
+        return gaps::SHORT_DATAGRAM_RECEIVE.unless(!is_kept, b);
+    }
     b.fails_locally(2, WcStatus::LocalLength).map(drop)
 }
 
 fn multicast_reaches_each_member_until_it_leaves(a: &mut Side, b: &mut Side) -> Result<()> {
-    let (group, lid) = group_on(a);
-    // Attaching a QP tells nobody else. A kernel driver and a switch learn of the group by IGMP.
-    let igmp = UdpSocket::bind((Ipv4Addr::LOCALHOST, 0))?;
-    if let (IpAddr::V4(address), DeviceKind::Hardware, false) = (a.ipv4()?, a.device.kind(), a.is_infiniband()) {
-        igmp.join_multicast_v4(&GROUP, &address)?;
-    }
+    // On InfiniBand only the subnet manager can make a group.
+    let mut founder = b.pd.ud_qp(&b.cq, &b.options())?;
+    let found = b.is_infiniband().then(|| anyhow::Ok(founder.subscribe(GROUP.into(), b.ipv4()?)?)).transpose()?;
+    let (group, lid) = found.and_then(|found| Some((found.gid()?, found.lid()))).unwrap_or(group_on(a));
     // No router forwards it.
     let (mut qp, mut first, _) = pair(a, b, |options| options.hop_limit(1))?;
     let mut second = b.pd.ud_qp(&b.cq, &b.options())?;
@@ -195,4 +200,11 @@ fn multicast_reaches_each_member_until_it_leaves(a: &mut Side, b: &mut Side) -> 
     b.stays_quiet();
     assert_eq!(second.leave(group, lid).map_err(|error| error.errno()), Err(Errno::EINVAL));
     Ok(())
+}
+
+fn a_group_is_joined_through_the_connection_manager(a: &mut Side, b: &mut Side) -> Result<()> {
+    let (mut qp, mut member, _) = pair(a, b, |options| options.hop_limit(1))?;
+    let (everyone, joined) = (qp.subscribe(GROUP.into(), a.ipv4()?)?, member.subscribe(GROUP.into(), b.ipv4()?)?);
+    let _ = deliver((a, &mut qp), (b, &mut member), &everyone, 8)?;
+    Ok(member.leave(joined.gid().expect("a group has a GID"), joined.lid())?)
 }

@@ -144,7 +144,7 @@ fn type_2_can_be_zero_based(a: &mut Side, b: &mut Side) -> Result<()> {
 fn type_2_cannot_be_bound_twice(a: &mut Side, b: &mut Side) -> Result<()> {
     let mut open = Opened::new(a, b, MwType::Type2, REMOTE)?;
     open.peer.bind(&mut open.window, open.memory.span(..)?, REMOTE, 2)?;
-    b.fails(2, WcStatus::MwBind).map(drop)
+    b.fails_unsent(2, WcStatus::MwBind).map(drop)
 }
 
 fn local_invalidate_frees_type_2_for_another_bind(a: &mut Side, b: &mut Side) -> Result<()> {
@@ -180,7 +180,7 @@ fn a_region_must_allow_windows(a: &mut Side, b: &mut Side) -> Result<()> {
         for memory in [b.pd.expose(4096, REMOTE)?, b.pd.expose(4096, Access::MW_BIND)?] {
             let ((_qp, mut peer), mut window) = (rc_pair(a, b)?, b.pd.window(mw_type)?);
             peer.bind(&mut window, memory.span(..)?, Access::REMOTE_WRITE, 1)?;
-            let _ = b.fails(1, WcStatus::MwBind)?;
+            let _ = b.fails_unsent(1, WcStatus::MwBind)?;
         }
     }
     Ok(())

@@ -24,7 +24,7 @@ pub struct Object {
     cqs: [usize; 2],
     /// The send queue and the receive queue.
     pub queues: [VecDeque<Posted>; 2],
-    completions: VecDeque<WorkCompletion>,
+    pub completions: VecDeque<WorkCompletion>,
 }
 
 #[derive(Default)]
@@ -38,6 +38,8 @@ pub struct State {
     pub stuck: bool,
     /// How many more requests are accepted.
     pub accepts: Option<usize>,
+    /// How often the whole GID table was read.
+    pub table_reads: usize,
 }
 
 pub struct Mock {
@@ -181,7 +183,12 @@ unsafe impl Provider for Mock {
     }
 
     fn query_gids(&self, _: u8) -> Result<Vec<GidEntry>> {
+        self.state().table_reads += 1;
         Ok(self.state().gids.clone())
+    }
+
+    fn query_gid(&self, _: u8, index: u32) -> Result<Option<GidEntry>> {
+        Ok(self.state().gids.iter().find(|entry| entry.index == index).cloned())
     }
 
     fn alloc_pd(&self) -> Result<PdHandle> {

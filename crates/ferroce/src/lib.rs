@@ -86,6 +86,7 @@ mod pd;
 mod qp;
 mod srq;
 mod sync;
+mod usage;
 mod waiting;
 
 /// The layer beneath: the [`Provider`](raw::Provider) trait, in addresses, lengths and keys.
@@ -212,7 +213,7 @@ pub use ferroce_transport as transport;
 
 pub use ferroce_provider::{
     Access, Capabilities, Counters, DeviceAttr, Errno, EventKind, Finding, Gid, GidEntry, GidType, LinkLayer, Mtu,
-    MwType, PortAttr, PortState, QpAttr, QpCaps, QpState, QpType, Severity, SrqAttr, WcOpcode, WcStatus,
+    MwType, Operations, PortAttr, PortState, QpAttr, QpCaps, QpState, QpType, Severity, SrqAttr, WcOpcode, WcStatus,
 };
 
 #[cfg(feature = "tokio")]
@@ -225,6 +226,7 @@ pub use memory::{Buf, Exposed, Frozen, Local, MemoryBuilder, Pool, Refused, Remo
 pub use pd::Pd;
 pub use qp::{Connected, Destination, Endpoint, Qp, QpOptions, Rc, RcQp, Request, Transport, Uc, UcQp, Ud, UdQp};
 pub use srq::Srq;
+pub use usage::{Latency, Usage};
 
 /// Removes and returns the soft device's findings in this process that `wanted` picks, oldest first.
 ///

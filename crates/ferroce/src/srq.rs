@@ -2,36 +2,38 @@
 
 use std::sync::{Arc, Mutex};
 
-use ferroce_soft::memory::check_memory;
-
-use crate::flight::{CHUNK, ReceiveBatch, SEQUENCE_MASK, SharedSlots, Slot, entries_per_call};
+use crate::flight::{CHUNK, ReceiveBatch, SEQUENCE_MASK, SharedSlots, Slot, entries_per_call, room_for};
 use crate::memory::{Direction, Gather};
 use crate::{Errno, Error, ErrorKind, Local, ObjectId, Pd, Refused, Result, SrqAttr, Subject, lock, raw};
 
 /// Receives that many QPs draw on; see [`QpOptions::srq`](crate::QpOptions::srq). Clones are the same queue.
 ///
-/// A receive completes on the CQ of the QP that used it. If that QP is dropped or reset first, the completion may
-/// never come, and the buffer is freed only with the queue. To lose none, [`fail`](crate::Qp::fail) the QP, wait for
-/// its [`QpLastWqeReached`](crate::EventKind::QpLastWqeReached) event and empty the CQ before dropping it.
+/// A receive completes on the CQ of the QP that used it, even if that QP is dropped or reset first, so posting one
+/// receive for each completion keeps the queue full. Only a message that a NIC is in the middle of may be flushed too
+/// late for that. To rule it out, [`fail`](crate::Qp::fail) the QP and wait for its
+/// [`QpLastWqeReached`](crate::EventKind::QpLastWqeReached) event before dropping it.
 ///
 /// ```
-/// use ferroce::{QpOptions, Subject};
+/// use std::time::Duration;
+/// use ferroce::{Device, QpOptions};
 ///
-/// # include!(concat!(env!("CARGO_MANIFEST_DIR"), "/doc/device.rs"))(|device, pd, cq, timeout| {
-/// let srq = pd.srq(256, 1)?;
-/// srq.recv(pd.alloc(4096)?, 1)?;
+/// let device = Device::builder().device("soft").free_port().open()?;
+/// let (pd, mut cq) = (device.alloc_pd()?, device.create_cq(256)?);
+/// let (srq, pool) = (pd.srq(16, 1)?, pd.pool(16, 4096)?);
+/// srq.recv_batch(&mut std::iter::from_fn(|| pool.get()).map(|buf| (buf.into(), 0)).collect())?;
+///
 /// let mut server = pd.rc_qp(&cq, &QpOptions::new().srq(&srq))?; // and any number more
 /// let mut client = pd.rc_qp(&device.create_cq(256)?, &QpOptions::new())?;
 /// server.connect(&client.endpoint())?;
 /// client.connect(&server.endpoint())?;
+/// client.send(pd.alloc_from(b"hello")?, 1)?;
 ///
-/// client.send(pd.alloc_from(b"hello")?, 2)?;
-/// let message = cq.wait(timeout)?;
+/// let message = cq.wait(Duration::from_secs(60))?;
 /// assert_eq!((message.qp_num(), message.data()), (server.qp_num(), &b"hello"[..]));
-/// assert!(matches!(srq.subject(), Subject::Srq(_)));
-/// assert_eq!(srq.clone().as_raw(), srq.as_raw());
-/// # Ok(()) }).unwrap();
+/// srq.recv(message.into_local(), 0)?;
+/// # Ok::<(), ferroce::Error>(())
 /// ```
+#[doc(alias = "ibv_srq")]
 #[derive(Clone)]
 pub struct Srq(Arc<Core>);
 
@@ -57,16 +59,6 @@ crate::debug_as!(Srq, |srq| { id: srq.0.id });
 
 impl Pd {
     /// Makes a shared receive queue for `depth` receives of up to `max_sge` pieces each.
-    ///
-    /// ```
-    /// use ferroce::QpOptions;
-    ///
-    /// # include!(concat!(env!("CARGO_MANIFEST_DIR"), "/doc/device.rs"))(|device, pd, cq, timeout| {
-    /// let srq = pd.srq(256, 1)?;
-    /// let qp = pd.rc_qp(&cq, &QpOptions::new().srq(&srq))?;
-    /// assert!(srq.query()?.max_wr >= 256);
-    /// # Ok(()) }).unwrap();
-    /// ```
     pub fn srq(&self, depth: u32, max_sge: u32) -> Result<Srq> {
         Srq::new(self, depth, max_sge)
     }
@@ -86,7 +78,9 @@ impl Srq {
         let entries = Mutex::new(Vec::with_capacity(entries_per_call(attr.max_wr, attr.max_sge)));
         let srq = Self(Arc::new(Core { pd: pd.clone(), handle, id, slots, entries }));
         let len = attr.max_wr as usize + 1;
-        check_memory(len * size_of::<(u64, Slot)>())?;
+        // A slab cannot fail to grow, so its size is tried first.
+        drop(std::hint::black_box(room_for::<(u64, Slot)>(len)?));
+        pd.context().meters.receives.add(Arc::<SharedSlots>::downgrade(srq.slots()));
         lock(&srq.slots().state).slots.reserve_exact(len);
         Ok(srq)
     }
@@ -100,16 +94,6 @@ impl Srq {
     }
 
     /// As [`Qp::recv`](crate::Qp::recv), for whichever QP gets a message first.
-    ///
-    /// ```
-    /// # include!(concat!(env!("CARGO_MANIFEST_DIR"), "/doc/device.rs"))(|device, pd, cq, timeout| {
-    /// let (srq, pool) = (pd.srq(16, 1)?, pd.pool(16, 4096)?);
-    /// while let Some(buf) = pool.get() {
-    ///     srq.recv(buf, 0)?;
-    /// }
-    /// assert_eq!(pool.available(), 0);
-    /// # Ok(()) }).unwrap();
-    /// ```
     pub fn recv(&self, local: impl Into<Local>, id: u64) -> Result<(), Refused> {
         let mut receive = [(local.into(), id)];
         self.recv_chunk(&mut receive, &mut 0).map_err(|error| {
@@ -155,34 +139,11 @@ impl Srq {
 
     /// Asks for one [`SrqLimitReached`](crate::EventKind::SrqLimitReached) event, when fewer than `limit` receives
     /// are left.
-    ///
-    /// ```
-    /// # include!(concat!(env!("CARGO_MANIFEST_DIR"), "/doc/device.rs"))(|device, pd, cq, timeout| {
-    /// let srq = pd.srq(16, 1)?;
-    /// for id in 0..16 {
-    ///     srq.recv(pd.alloc(4096)?, id)?;
-    /// }
-    /// srq.arm_limit(4)?; // post more when the event comes, and arm it again
-    /// assert_eq!(srq.query()?.limit, 4);
-    /// # Ok(()) }).unwrap();
-    /// ```
     pub fn arm_limit(&self, limit: u32) -> Result<()> {
         self.modify(None, Some(limit))
     }
 
     /// Changes the depth, on devices with [`SRQ_RESIZE`](crate::Capabilities::SRQ_RESIZE).
-    ///
-    /// ```
-    /// use ferroce::Capabilities;
-    ///
-    /// # include!(concat!(env!("CARGO_MANIFEST_DIR"), "/doc/device.rs"))(|device, pd, cq, timeout| {
-    /// let srq = pd.srq(16, 1)?;
-    /// if device.attr().capabilities.contains(Capabilities::SRQ_RESIZE) {
-    ///     srq.resize(64)?;
-    ///     assert!(srq.query()?.max_wr >= 64);
-    /// }
-    /// # Ok(()) }).unwrap();
-    /// ```
     pub fn resize(&self, depth: u32) -> Result<()> {
         self.modify(Some(depth), None)
     }
@@ -193,13 +154,6 @@ impl Srq {
     }
 
     /// Its sizes, and the limit that is armed.
-    ///
-    /// ```
-    /// # include!(concat!(env!("CARGO_MANIFEST_DIR"), "/doc/device.rs"))(|device, pd, cq, timeout| {
-    /// let attr = pd.srq(16, 2)?.query()?;
-    /// assert!(attr.max_wr >= 16 && attr.max_sge >= 2);
-    /// # Ok(()) }).unwrap();
-    /// ```
     pub fn query(&self) -> Result<SrqAttr> {
         // SAFETY: the handle is live.
         Ok(unsafe { self.0.pd.provider().query_srq(self.0.handle) }?)

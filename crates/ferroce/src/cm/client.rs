@@ -219,6 +219,7 @@ impl Attempt {
         let offer = qp.offer(private_data, None)?;
         self.id.cm().connect(self.id.handle, &offer)?;
         let reply = self.expect(CmEventKind::ConnectResponse).await?;
+        qp.take_ece(&reply.conn)?;
         self.establish(qp, &offer).map_err(|error| self.ending().unwrap_or(error))?;
         Link::new(self.id, State::Established, route, reply.conn.private_data)
     }

@@ -78,9 +78,13 @@ impl Completion {
     #[inline(never)]
     fn unusual(wc: &WorkCompletion, mut slot: Slot, error_state: Option<&ErrorState>) -> Option<Self> {
         let succeeded = wc.status == WcStatus::Success;
-        if let (Some(Keep::Window(binding)), WcStatus::Success | WcStatus::Flushed) = (slot.keep.take(), wc.status) {
-            // A bind needs no answer from the peer, so one that was flushed may have taken effect.
-            binding.settle(&slot.local, succeeded);
+        match (slot.keep.take(), wc.status) {
+            // A bind needs no answer from the peer, so one that was flushed, or not heard of, may have taken effect.
+            (Some(Keep::Window(binding)), WcStatus::Success | WcStatus::Flushed | WcStatus::General) => {
+                binding.settle(&slot.local, succeeded);
+            }
+            (Some(Keep::Start(start)), WcStatus::Success) => error_state.into_iter().for_each(|qp| qp.record(start)),
+            _ => {}
         }
         if succeeded {
             return slot.report.then(|| Self::succeeded(wc, slot, error_state));

@@ -4,12 +4,13 @@ mod completion;
 mod wait;
 
 use std::sync::Arc;
+use std::time::Duration;
 
 pub use completion::{Completion, GRH_LEN};
 
-use crate::flight::{Channel, CqCore, Registry, Routes, SHARED};
+use crate::flight::{Channel, CqCore, Registry, Routes, SHARED, SetAside};
 use crate::raw::WorkCompletion;
-use crate::{Device, Error, ObjectId, Result, Subject, WcOpcode, WcStatus, raw};
+use crate::{Device, Error, ObjectId, Result, Subject, WcStatus, raw};
 
 /// How many completions one call to the provider fetches.
 const BATCH: usize = 32;
@@ -48,6 +49,18 @@ impl CqOptions {
     /// Has each completion carry a [`timestamp`](Completion::timestamp).
     pub fn timestamps(mut self) -> Self {
         self.init.timestamps = true;
+        self
+    }
+
+    /// Lets ConnectX poll it without a lock.
+    ///
+    /// # Safety
+    ///
+    /// No QP that completes on this CQ is dropped or reset while another thread polls it. Those calls remove the QP's
+    /// completions, and only that lock keeps them apart from a poll.
+    #[doc(alias = "IBV_CREATE_CQ_ATTR_SINGLE_THREADED")]
+    pub unsafe fn single_threaded(mut self) -> Self {
+        self.init.single_threaded = true;
         self
     }
 
@@ -134,7 +147,7 @@ impl Cq {
         // SAFETY: the channel is live, and the CQ holds it.
         let (handle, capacity) = unsafe { provider.create_cq(&init) }?;
         Ok(Self {
-            core: Arc::new(CqCore { device: device.clone(), handle, registry: Registry::default(), channel, id }),
+            core: Arc::new(CqCore { device: device.clone(), handle, registry: Registry::default(), channel, id, set_aside: SetAside::new(init.single_threaded) }),
             provider,
             routes: Routes::default(),
             fetched: Box::default(),
@@ -169,8 +182,12 @@ impl Cq {
         self.routes.keep_up(&self.core.registry);
         loop {
             if self.next == self.end {
-                // SAFETY: `core` keeps the handle live.
-                let count = unsafe { self.provider.poll_cq(self.core.handle, &mut *self.fetched) }?;
+                let count = if self.core.set_aside.is_in_use() {
+                    self.core.poll_in_order(&mut *self.fetched)
+                } else {
+                    // SAFETY: `core` keeps the handle live.
+                    unsafe { self.provider.poll_cq(self.core.handle, &mut *self.fetched) }
+                }?;
                 (self.next, self.end) = (0, count);
                 if count == 0 {
                     return Ok(None);
@@ -207,7 +224,7 @@ impl Cq {
                 Ok(None) | Err(_) => break,
             }
             count += 1;
-            if fresh && self.next == self.end && self.end < BATCH {
+            if fresh && self.next == self.end && self.end < BATCH && !self.core.set_aside.is_in_use() {
                 break;
             }
         }
@@ -229,15 +246,15 @@ impl Cq {
             self.next += usize::from(self.routes.find(wc.wr_id).is_none());
             return None;
         }
-        // The requests before it had no completion, so they were unsignaled and succeeded.
+        // The requests before it had no completion, so those that were unsignaled succeeded.
         let mut implied = WorkCompletion::default();
         (implied.qp_num, implied.timestamp) = (wc.qp_num, wc.timestamp);
         let (queue, earlier) = self.routes.find(wc.wr_id)?;
         (0..earlier).find_map(|_| {
             // SAFETY: the device completed the request that `find` found, and this one is before it.
             let slot = unsafe { queue.pop() };
-            // Receives are never unsignaled: this one's completion was lost, as in an overrun.
-            implied.status = if slot.opcode == WcOpcode::Recv { WcStatus::General } else { WcStatus::Success };
+            // The completion of a signaled request or a receive was lost, and its outcome with it.
+            implied.status = if slot.report { WcStatus::General } else { WcStatus::Success };
             Completion::new(&implied, slot, Some(&queue.error_state))
         })
     }
@@ -260,6 +277,16 @@ impl Cq {
         // SAFETY: `core` keeps the handle live.
         self.capacity = unsafe { self.provider.resize_cq(self.core.handle, capacity) }?;
         Ok(())
+    }
+
+    /// Holds each notification back until `count` completions have come, or `period` has passed since the first, on
+    /// devices with [`CQ_MODERATION`](crate::Capabilities::CQ_MODERATION). That trades latency for fewer interrupts.
+    #[doc(alias = "ibv_modify_cq")]
+    pub fn moderate(&mut self, count: u16, period: Duration) -> Result<()> {
+        let too_long = |_| Error::invalid(format!("a period of {period:?} is above the 65 ms that verbs allow"));
+        let microseconds = period.as_nanos().div_ceil(1000).try_into().map_err(too_long)?;
+        // SAFETY: `core` keeps the handle live.
+        Ok(unsafe { self.provider.moderate_cq(self.core.handle, count, microseconds) }?)
     }
 
     /// How [`Event`](crate::Event)s name it.

@@ -13,13 +13,17 @@ pub(crate) fn choose(
 ) -> Result<&GidEntry, String> {
     let infiniband = link_layer == LinkLayer::InfiniBand;
     let gid_type = gid_type.unwrap_or(if infiniband { GidType::InfiniBand } else { GidType::RoceV2 });
-    let mut entries = table.iter().filter(|entry| entry.gid_type == gid_type && entry.gid != Gid::default());
-    let found = match address {
-        Some(address) => entries.find(|entry| entry.gid == Gid::from(address)),
-        // Without IP routing, the port's own link-local GID is the one that every peer can reach.
-        None if gid_type != GidType::RoceV2 => entries.next(),
-        None => best(entries.filter(|entry| !is_link_local(entry.gid.to_ip()))),
-    };
+    // A container that has no interface on this device can still use the host's entries.
+    let found = [false, true].into_iter().find_map(|foreign| {
+        let is_fit = |entry: &&GidEntry| (entry.gid_type, entry.foreign) == (gid_type, foreign);
+        let mut entries = table.iter().filter(is_fit).filter(|entry| entry.gid != Gid::default());
+        match address {
+            Some(address) => entries.find(|entry| entry.gid == Gid::from(address)),
+            // Without IP routing, the port's own link-local GID is the one that every peer can reach.
+            None if gid_type != GidType::RoceV2 => entries.next(),
+            None => best(entries.filter(|entry| !is_link_local(entry.gid.to_ip()))),
+        }
+    });
     found.ok_or_else(|| {
         let wanted = match address {
             Some(address) => format!("has no {gid_type} GID for {address}"),
@@ -79,8 +83,15 @@ mod tests {
 
     #[test]
     fn holes_and_zero_entries_are_passed_over() {
-        // What a macvlan container sees: the host's entries are hidden.
         assert_eq!(index(&connectx(&[(2, "::"), (8, MAC), (10, "10.0.0.12")]), None, None), Ok(11));
+    }
+
+    #[test]
+    fn another_namespaces_entries_come_last() {
+        let mut table = connectx(&[(0, MAC), (2, "10.0.0.1"), (4, "2001:db8::12")]);
+        table[..4].iter_mut().for_each(|entry| entry.foreign = true);
+        assert_eq!(index(&table, None, None), Ok(5));
+        assert_eq!(index(&table[..4], None, None), Ok(3));
     }
 
     #[test]

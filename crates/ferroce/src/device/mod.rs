@@ -10,15 +10,16 @@ pub(crate) mod shared;
 use std::borrow::Cow;
 use std::os::fd::RawFd;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 pub use builder::DeviceBuilder;
 pub use event::{Event, ObjectId, Subject};
 pub(crate) use info::is_up;
 pub use info::{DeviceInfo, PortInfo};
 
+use crate::usage::Meters;
 use crate::waiting::{Deadline, mio_source, no_descriptor};
-use crate::{Counters, DeviceAttr, GidEntry, PortAttr, Result, raw};
+use crate::{Counters, DeviceAttr, GidEntry, PortAttr, Result, Usage, raw};
 
 /// What is behind a [`Device`].
 ///
@@ -49,12 +50,20 @@ pub(crate) struct Context {
     attr: DeviceAttr,
     kind: DeviceKind,
     process: u32,
+    opened: Instant,
+    pub(crate) meters: Meters,
 }
 
 impl Context {
     /// False in a forked child, whose copies of the handles still name the parent's objects in the kernel.
     pub(crate) fn in_owning_process(&self) -> bool {
         self.process == std::process::id()
+    }
+
+    /// The time by the clock that the device lives by.
+    #[cold]
+    pub(crate) fn nanoseconds(&self) -> u64 {
+        self.provider.virtual_time().unwrap_or_else(|| self.opened.elapsed()).as_nanos() as u64
     }
 
     /// Runs a call that destroys an object, and returns whether the object is gone.
@@ -184,7 +193,7 @@ impl Device {
 
     fn new(provider: Arc<dyn raw::Provider>, kind: DeviceKind, port: u8, reason: Cow<'_, str>) -> Result<Self> {
         let attr = provider.query_device()?;
-        let context = Context { provider, id: ObjectId::next().0, attr, kind, process: std::process::id() };
+        let context = Context { provider, id: ObjectId::next().0, attr, kind, process: std::process::id(), opened: Instant::now(), meters: Meters::default() };
         Ok(Self { context: Arc::new(context), port, reason: reason.into() })
     }
 
@@ -270,6 +279,11 @@ impl Device {
     /// ```
     pub fn counters(&self) -> Result<Counters> {
         Ok(self.as_raw().counters()?)
+    }
+
+    /// What the program has under way on it: requests in flight, registered bytes and latency.
+    pub fn usage(&self) -> Usage {
+        self.context.meters.read()
     }
 
     /// The next asynchronous event, or `None` if none comes in time. A timeout of `None` waits for ever.

@@ -2,12 +2,15 @@
 
 use std::sync::Mutex;
 
-use crate::{Device, Error, QpType, WcOpcode, WcStatus, lock, raw};
+use crate::usage::Histogram;
+use crate::{Device, Errno, Error, ErrorKind, QpType, WcOpcode, WcStatus, lock, raw};
 
-/// Why a QP has failed, between one reset and the next. Pollers share it, since completions can outlive both.
+/// Why a QP has failed, and its latency, between one reset and the next. Pollers share it,
+/// since completions can outlive both.
 pub(crate) struct ErrorState {
     device: Device,
     pub(crate) qp_type: QpType,
+    pub(crate) latency: Histogram,
     inner: Mutex<Inner>,
 }
 
@@ -16,12 +19,20 @@ struct Inner {
     /// Set only while the QP exists.
     handle: Option<raw::QpHandle>,
     /// The failure that the flushes after it are due to.
-    cause: Option<String>,
+    cause: Option<Error>,
 }
 
 impl ErrorState {
     pub(crate) fn new(device: &Device, qp_type: QpType) -> Self {
-        Self { device: device.clone(), qp_type, inner: Mutex::default() }
+        Self { device: device.clone(), qp_type, latency: Histogram::default(), inner: Mutex::default() }
+    }
+
+    /// Counts the latency of a request that was posted at `start`, for the QP and for its device.
+    pub(crate) fn record(&self, start: u64) {
+        let context = self.device.context();
+        let nanoseconds = context.nanoseconds().saturating_sub(start);
+        self.latency.record(nanoseconds);
+        context.meters.latency.record(nanoseconds);
     }
 
     /// Starts to ask the provider about this QP or, with `None`, stops.
@@ -36,11 +47,11 @@ impl ErrorState {
     /// Records why the program is failing the QP or, with `None`, that the QP has recovered.
     pub(crate) fn set_cause(&self, cause: Option<&str>) {
         let mut inner = lock(&self.inner);
-        inner.cause = cause.map(|cause| inner.cause.take().unwrap_or_else(|| cause.to_owned()));
+        inner.cause = cause.map(|cause| inner.cause.take().unwrap_or_else(|| Error::of_kind(ErrorKind::Flushed, Errno::EIO, cause.to_owned())));
     }
 
     /// The provider's account of the QP's failure, or else the first that was polled.
-    pub(crate) fn cause(&self) -> Option<String> {
+    pub(crate) fn cause(&self) -> Option<Error> {
         let inner = lock(&self.inner);
         self.account(&inner).or_else(|| inner.cause.clone())
     }
@@ -56,8 +67,14 @@ impl ErrorState {
         unsafe { self.device.as_raw().explain_failure(inner.handle?) }
     }
 
-    fn account(&self, inner: &Inner) -> Option<String> {
-        self.query(inner).map(|failure| describe(&failure, None)).or_else(|| self.sentence(inner))
+    fn account(&self, inner: &Inner) -> Option<Error> {
+        let failure = self.query(inner);
+        let reason = failure.as_ref().map(|failure| describe(failure, None)).or_else(|| self.sentence(inner))?;
+        let polled = inner.cause.as_ref();
+        Some(match failure.and_then(|failure| failure.send).map(|send| send.status).or(polled.and_then(Error::status)) {
+            Some(status) => Error::completion(status, 0, reason),
+            None => Error::of_kind(polled.map_or(ErrorKind::RequestFailed, Error::kind), Errno::EIO, reason),
+        })
     }
 
     /// The error for a failed completion whose `wr_id` and `opcode` are already the program's.
@@ -65,22 +82,23 @@ impl ErrorState {
     pub(crate) fn explain(&self, wc: &raw::WorkCompletion) -> Error {
         let mut inner = lock(&self.inner);
         let request = format!("{} {} on QP {}", wc.opcode, wc.wr_id, wc.qp_num);
+        let failed = |reason| Error::completion(wc.status, wc.vendor_err, reason);
         let reason = if wc.status == WcStatus::Flushed {
             let cause = inner.cause.clone().or_else(|| self.account(&inner));
             let unknown = "the QP is in the error state; an earlier completion or an async event has the cause";
-            format!("{request} was flushed: {}", cause.as_deref().unwrap_or(unknown))
+            format!("{request} was flushed: {}", cause.as_ref().map_or(unknown, Error::reason))
         } else {
             match self.query(&inner) {
-                Some(failure) if is_due_to(wc, &failure) => inner.cause.insert(describe(&failure, Some(wc))).clone(),
+                Some(failure) if is_due_to(wc, &failure) => return inner.cause.insert(failed(describe(&failure, Some(wc)))).clone(),
                 failure => {
                     let why = failure.is_none().then(|| self.sentence(&inner)).flatten();
                     let why = why.as_deref().unwrap_or(likely_cause(wc));
-                    inner.cause = Some(format!("{request} failed first, with {}: {why}", wc.status));
+                    inner.cause = Some(failed(format!("{request} failed first, with {}: {why}", wc.status)));
                     format!("{request} failed: {why}")
                 }
             }
         };
-        Error::completion(wc.status, wc.vendor_err, reason)
+        failed(reason)
     }
 }
 
@@ -136,6 +154,7 @@ fn likely_cause(wc: &raw::WorkCompletion) -> &'static str {
         WcStatus::RnrRetryExceeded => "the peer had no receive posted; a WRITE with immediate needs one too",
         WcStatus::RemoteAborted => "the peer aborted the request",
         WcStatus::ResponseTimeout => "the response did not come in time",
+        WcStatus::General => "its completion was lost, as when a CQ overruns, or the device failed",
         _ => "the device failed; the kernel log may say why",
     }
 }

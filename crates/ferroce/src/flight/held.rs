@@ -1,6 +1,6 @@
 //! The provider's objects that requests in flight and their queues keep alive.
 
-use super::Registry;
+use super::{Registry, SetAside};
 use crate::raw::AhAttr;
 use crate::{Device, ObjectId, Pd, raw};
 
@@ -37,6 +37,7 @@ pub(crate) struct CqCore {
     pub(crate) registry: Registry,
     pub(crate) channel: Option<Channel>,
     pub(crate) id: ObjectId,
+    pub(crate) set_aside: SetAside,
 }
 
 impl Drop for CqCore {

@@ -19,6 +19,7 @@ mod error_state;
 mod held;
 mod ring;
 mod routes;
+mod set_aside;
 mod shared;
 
 pub(crate) use batch::{CHUNK, ReceiveBatch, entries_per_call};
@@ -26,6 +27,7 @@ pub(crate) use error_state::ErrorState;
 pub(crate) use held::{AddressHandle, Channel, CqCore};
 pub(crate) use ring::{Consumer, Producer};
 pub(crate) use routes::{Registry, Routes};
+pub(crate) use set_aside::SetAside;
 pub(crate) use shared::SharedSlots;
 
 use crate::memory::Binding;
@@ -56,8 +58,17 @@ impl Slot {
     }
 }
 
-/// What else a request needs alive.
+/// What else a request needs kept.
 pub(crate) enum Keep {
     Path { _handle: std::sync::Arc<AddressHandle> },
     Window(Binding),
+    /// When it was posted, in nanoseconds, since its latency is measured.
+    Start(u64),
+}
+
+/// An empty `Vec` for a queue's `len` slots, whose number is the program's choice and may be too large.
+pub(crate) fn room_for<T>(len: usize) -> crate::Result<Vec<T>> {
+    let mut slots = Vec::new();
+    let refusal = |_| crate::error::constant_error!(ENOMEM, "memory has run out; make smaller queues, or raise `ulimit -v`");
+    slots.try_reserve_exact(len).map(|()| slots).map_err(refusal)
 }

@@ -2,17 +2,13 @@
 
 use std::cell::UnsafeCell;
 use std::mem::MaybeUninit;
-use std::sync::Arc;
 use std::sync::atomic::Ordering;
+use std::sync::{Arc, Weak};
 
-use ferroce_soft::memory::check_memory;
-
-use super::{CqCore, ErrorState, INDEX_BITS, Keep, SEQUENCE_MASK, Slot};
+use super::{CqCore, ErrorState, INDEX_BITS, Keep, SEQUENCE_MASK, Slot, room_for};
 use crate::sync::AtomicU64;
+use crate::usage::Gauge;
 use crate::{Local, Result};
-
-/// A ring this short fits the memory that a new QP leaves free, and checking for more would touch a page.
-const SHORT: usize = 128;
 
 /// Gives each end's counter a cache line of its own.
 #[repr(align(64))]
@@ -36,6 +32,13 @@ impl Ring {
     fn slot(&self, sequence: u64) -> *mut Slot {
         // SAFETY: the length is a power of two, so the masked index is below it.
         unsafe { self.slots.get_unchecked(sequence as usize & (self.slots.len() - 1)) }.get().cast()
+    }
+}
+
+impl Gauge for Ring {
+    fn level(&self) -> u64 {
+        let head = self.head.0.load(Ordering::Acquire);
+        self.tail.0.load(Ordering::Acquire).saturating_sub(head)
     }
 }
 
@@ -79,10 +82,9 @@ impl Producer {
     /// A queue for `depth` requests that complete on `cq`.
     pub(crate) fn attach(cq: &Arc<CqCore>, depth: u32, error_state: &Arc<ErrorState>) -> Result<Self> {
         let len = (depth as usize).next_power_of_two();
-        if len > SHORT {
-            check_memory(len * size_of::<Slot>())?;
-        }
-        let slots = (0..len).map(|_| UnsafeCell::new(MaybeUninit::uninit())).collect();
+        let mut slots = room_for(len)?;
+        slots.resize_with(len, || UnsafeCell::new(MaybeUninit::uninit()));
+        let slots = slots.into_boxed_slice();
         let (route, start) = cq.registry.reserve()?;
         let ring = Arc::new(Ring { head: Counter(start.into()), tail: Counter(start.into()), slots });
         cq.registry
@@ -92,6 +94,10 @@ impl Producer {
 
     pub(crate) fn cq(&self) -> &Arc<CqCore> {
         &self.cq
+    }
+
+    pub(crate) fn gauge(&self) -> Weak<dyn Gauge> {
+        Arc::<Ring>::downgrade(&self.ring)
     }
 
     /// How many slots are empty.

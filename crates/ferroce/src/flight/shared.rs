@@ -7,6 +7,7 @@ use slab::Slab;
 
 use super::{ErrorState, INDEX_BITS, INDEX_MASK, SHARED, Slot};
 use crate::error::constant_error;
+use crate::usage::Gauge;
 use crate::{Local, QpType, Result, WcStatus, lock, raw};
 
 /// The receives in flight. They complete in any order, on any thread, so they take a lock where a QP's own do not.
@@ -20,7 +21,9 @@ pub(crate) struct State {
     pub(crate) slots: Slab<Slot>,
     /// By QP number, which is good enough for explanations and decides nothing about memory.
     error_states: FxHashMap<u32, Arc<ErrorState>>,
-    serves_datagrams: bool,
+    /// That of any UD QP that it serves or has served.
+    datagrams: Option<Arc<ErrorState>>,
+    serves_connections: bool,
 }
 
 impl SharedSlots {
@@ -48,17 +51,31 @@ impl SharedSlots {
     pub(crate) fn take(&self, wc: &raw::WorkCompletion) -> Option<(Slot, Option<Arc<ErrorState>>)> {
         let mut state = lock(&self.state);
         let slot = state.slots.try_remove((wc.wr_id & INDEX_MASK) as usize)?;
-        let needed = state.serves_datagrams || wc.status != WcStatus::Success;
-        Some((slot, needed.then(|| state.error_states.get(&wc.qp_num).cloned()).flatten()))
+        let succeeded = wc.status == WcStatus::Success;
+        if succeeded && state.datagrams.is_none() {
+            return Some((slot, None));
+        }
+        // If the QP is gone, it still matters whether its message begins with a datagram's header.
+        let is_datagram = succeeded && (!state.serves_connections || wc.flags.contains(raw::WcFlags::GRH));
+        Some((slot, state.error_states.get(&wc.qp_num).or(state.datagrams.as_ref().filter(|_| is_datagram)).cloned()))
     }
 
     pub(crate) fn add_qp(&self, qp_num: u32, error_state: &Arc<ErrorState>) {
         let mut state = lock(&self.state);
-        state.serves_datagrams |= error_state.qp_type == QpType::Ud;
+        match error_state.qp_type {
+            QpType::Ud => state.datagrams = Some(Arc::clone(error_state)),
+            _ => state.serves_connections = true,
+        }
         state.error_states.insert(qp_num, Arc::clone(error_state));
     }
 
     pub(crate) fn remove_qp(&self, qp_num: u32) {
         lock(&self.state).error_states.remove(&qp_num);
+    }
+}
+
+impl Gauge for SharedSlots {
+    fn level(&self) -> u64 {
+        lock(&self.state).slots.len() as u64
     }
 }

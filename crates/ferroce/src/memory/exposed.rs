@@ -314,6 +314,7 @@ impl Exposed {
                 Err(error) if error.errno() == Errno::EOPNOTSUPP => return Err(error.into()),
                 Err(error) => return region.deregister().and(Err(error.into())),
             }
+            pd.context().meters.resize_region(region.len, len);
         }
         region.iova = change.range.map_or(region.iova, |(addr, _)| addr);
         (region.pd, region.len, region.access) = (pd.clone(), len, access);

@@ -107,6 +107,7 @@ impl Region {
             }
         }?;
         self.registered = true;
+        self.pd.context().meters.resize_region(0, self.len);
         Ok(())
     }
 
@@ -116,6 +117,7 @@ impl Region {
             // SAFETY: the handle is live, and `&mut self` shows that no request holds the region.
             unsafe { self.pd.provider().dereg_mr(self.mr.handle) }?;
             self.registered = false;
+            self.pd.context().meters.resize_region(self.len, 0);
         }
         Ok(())
     }

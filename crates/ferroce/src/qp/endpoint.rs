@@ -48,6 +48,8 @@ pub struct Endpoint {
     pub max_inline: u32,
     /// The key that datagrams for it must carry.
     pub qkey: u32,
+    /// Whether its InfiniBand port takes only packets with a global route, as a virtual function's does.
+    pub grh_required: bool,
 }
 
 impl Endpoint {
@@ -90,6 +92,7 @@ impl Endpoint {
             responder_resources: 1,
             max_inline: u32::MAX,
             qkey: 0,
+            grh_required: false,
         }
     }
 
@@ -112,7 +115,7 @@ impl Endpoint {
             &self.qkey.to_be_bytes(),
             &self.max_inline.to_be_bytes(),
             &self.lid.to_be_bytes(),
-            &[self.initiator_depth, self.responder_resources],
+            &[self.initiator_depth, self.responder_resources, self.grh_required.into()],
         ])
     }
 
@@ -146,6 +149,7 @@ impl Endpoint {
             lid: u16::from_be_bytes(fields.take()),
             initiator_depth: u8::from_be_bytes(fields.take()),
             responder_resources: u8::from_be_bytes(fields.take()),
+            grh_required: fields.take() != [0],
         })
     }
 

@@ -5,6 +5,7 @@ mod datagram;
 mod domain;
 mod endpoint;
 mod managed;
+mod multicast;
 mod options;
 mod path;
 mod post;
@@ -13,6 +14,7 @@ mod request;
 use std::marker::PhantomData;
 use std::mem::ManuallyDrop;
 use std::sync::Arc;
+use std::sync::atomic::AtomicU32;
 
 pub use datagram::Destination;
 pub use endpoint::Endpoint;
@@ -20,7 +22,7 @@ pub use options::QpOptions;
 pub use request::Request;
 
 use crate::flight::{CqCore, ErrorState, Producer, entries_per_call};
-use crate::{Counters, Cq, Errno, Error, Gid, ObjectId, Pd, QpAttr, QpCaps, QpState, QpType, Result, Subject, raw};
+use crate::{Counters, Cq, Errno, Error, Latency, ObjectId, Pd, QpAttr, QpCaps, QpState, QpType, Result, Subject, raw};
 
 /// The inline sizes tried in turn when the program names none. NICs do not tell their limit.
 const INLINE_SIZES: [u32; 4] = [128, 64, 32, 0];
@@ -151,12 +153,15 @@ pub struct Qp<T: Transport> {
     can_recv: bool,
     /// How many requests have been posted since the last signaled one.
     unsignaled: u32,
+    /// How many more signaled requests come before one whose latency is measured.
+    until_sample: u8,
     /// The scatter/gather lists of the requests being posted.
     scratch: Vec<raw::Sge>,
     agreed_inline: u32,
     endpoint: Endpoint,
     port: u8,
-    groups: Vec<(Gid, u16)>,
+    gid_hint: AtomicU32,
+    groups: Vec<multicast::Membership>,
     id: ObjectId,
     options: QpOptions,
     pd: Pd,
@@ -176,7 +181,11 @@ impl Queues {
     fn new(cqs: [&Arc<CqCore>; 2], qp_type: QpType, caps: &QpCaps) -> Result<Self> {
         let error_state = Arc::new(ErrorState::new(&cqs[0].device, qp_type));
         let send = Producer::attach(cqs[0], caps.max_send_wr, &error_state)?;
-        Ok(Self { send, recv: Producer::attach(cqs[1], caps.max_recv_wr, &error_state)?, error_state })
+        let recv = Producer::attach(cqs[1], caps.max_recv_wr, &error_state)?;
+        let meters = &cqs[0].device.context().meters;
+        meters.sends.add(send.gauge());
+        meters.receives.add(recv.gauge());
+        Ok(Self { send, recv, error_state })
     }
 }
 
@@ -210,6 +219,12 @@ impl<T: Transport> Qp<T> {
         (init.srq, init.context) = (srq.map(crate::Srq::as_raw), id.0);
         // The provider sees slot numbers, not the program's ids.
         init.opaque_wr_ids = true;
+        init.send_ops_flags = Some(options.operations.send_ops_flags(T::QP_TYPE, device.attr().capabilities));
+        // Posting takes `&mut self`.
+        init.single_threaded = options.thread_domain;
+        if srq.is_some() {
+            cqs[1].expect_set_aside();
+        }
         let created = create(pd, init, options.max_inline)?;
         // Devices round the sizes up, each in its own way. Holding to those asked for keeps programs portable.
         caps.max_inline_data = options.max_inline.unwrap_or(created.caps.max_inline_data.min(INLINE_SIZES[0]));
@@ -226,6 +241,7 @@ impl<T: Transport> Qp<T> {
             can_send: false,
             can_recv: false,
             unsignaled: 0,
+            until_sample: 0,
             scratch: Vec::with_capacity(
                 entries_per_call(caps.max_send_wr, caps.max_send_sge)
                     .max(entries_per_call(caps.max_recv_wr, caps.max_recv_sge)),
@@ -233,6 +249,7 @@ impl<T: Transport> Qp<T> {
             agreed_inline: caps.max_inline_data,
             endpoint: Endpoint { qp_num: created.qp_num, max_inline: caps.max_inline_data, ..endpoint },
             port,
+            gid_hint: u32::MAX.into(),
             groups: Vec::new(),
             id,
             options: options.clone(),
@@ -253,6 +270,19 @@ impl<T: Transport> Qp<T> {
         }
     }
 
+    /// Comes before a reset or destruction, which removes the QP's completions from its CQs. Those of a shared queue's
+    /// receives are set aside, or their buffers would never come back.
+    fn rescue_shared_receives(&self) {
+        if self.options.srq.is_some() {
+            let stop = || {
+                self.queues.error_state.set_cause(Some("the program dropped or reset the QP"));
+                // SAFETY: the handle is live. A QP that refuses this is in RESET or on a lost device, and takes no more.
+                _ = unsafe { self.provider.modify_qp(self.handle, &QpAttr::to_state(QpState::Error)) };
+            };
+            self.queues.recv.cq().set_aside_around(stop);
+        }
+    }
+
     fn unwatch(&self) {
         // SAFETY: there is no handle to vouch for.
         unsafe { self.queues.error_state.set_handle(None) };
@@ -262,7 +292,8 @@ impl<T: Transport> Qp<T> {
     }
 
     fn origin(&self) -> path::Origin<'_> {
-        path::Origin { device: self.pd.device(), port: self.port, endpoint: &self.endpoint, options: &self.options }
+        let Self { port, endpoint, options, gid_hint, .. } = self;
+        path::Origin { device: self.pd.device(), port: *port, endpoint, options, gid_hint }
     }
 
     /// What a peer needs to reach this QP.
@@ -336,6 +367,9 @@ impl<T: Transport> Qp<T> {
         let cqs = [self.queues.send.cq(), self.queues.recv.cq()];
         let fresh =
             (attr.state == Some(QpState::Reset)).then(|| Queues::new(cqs, T::QP_TYPE, &self.caps)).transpose()?;
+        if fresh.is_some() {
+            self.rescue_shared_receives();
+        }
         // SAFETY: the handle is live, and no attribute gives the device more memory.
         unsafe { self.provider.modify_qp(self.handle, attr) }?;
         if let Some(fresh) = fresh {
@@ -450,9 +484,20 @@ impl<T: Transport> Qp<T> {
         Ok(())
     }
 
-    /// Why it is in an error state, if that is known.
-    pub fn failure(&self) -> Option<String> {
+    /// Why it is in an error state, if that is known. The error has the [`status`](Error::status) of the request that
+    /// failed first, if one did.
+    pub fn failure(&self) -> Option<Error> {
         self.queues.error_state.cause()
+    }
+
+    /// How many send requests have been posted, and not yet been seen to complete.
+    pub fn requests_in_flight(&self) -> usize {
+        self.caps.max_send_wr as usize - self.send_room()
+    }
+
+    /// How long its send requests have taken since it was made or reset. Datagrams are not measured.
+    pub fn latency(&self) -> Latency {
+        self.queues.error_state.latency.snapshot()
     }
 
     /// Its packet counts. NICs keep none per QP, and fail with `EOPNOTSUPP`.
@@ -499,8 +544,9 @@ fn create(pd: &Pd, mut init: raw::QpInit, max_inline: Option<u32>) -> Result<raw
 impl<T: Transport> Drop for Qp<T> {
     fn drop(&mut self) {
         let destroyed = self.pd.context().release(|provider| {
+            self.rescue_shared_receives();
             self.unwatch();
-            for &(group, lid) in &self.groups {
+            for &multicast::Membership { group, lid, .. } in &self.groups {
                 // SAFETY: the handle is live. If this fails, so does the destruction.
                 let _ = unsafe { provider.detach_mcast(self.handle, group, lid) };
             }

@@ -4,7 +4,7 @@ use std::net::IpAddr;
 use std::sync::Arc;
 
 use crate::flight::CqCore;
-use crate::{Access, Cq, GidType, Mtu, Srq};
+use crate::{Access, Cq, GidType, Mtu, Operations, Srq};
 
 macro_rules! options {
     ($($(#[$doc:meta])* $name:ident: $type:ty => $stored:ty = $default:expr,)*) => {
@@ -91,16 +91,24 @@ options! {
     initiator_depth: u8 => Option<u8> = None,
     /// The most READs and atomics to serve at once. By default the device's limit, up to 16.
     responder_resources: u8 => Option<u8> = None,
+    /// The only kinds of request that will be posted. ConnectX gives each slot of a send queue the size of the
+    /// largest, so leaving out `WINDOWS` saves memory and allows a deeper queue. By default all.
+    operations: Operations => Operations = Operations::all(),
+    /// Whether the QP gets a thread domain, in which ConnectX posts without a lock. That takes one of a limited number
+    /// of doorbells, so it suits a few busy QPs. It does nothing where the device has none left. Default off.
+    #[doc(alias = "ibv_alloc_td")]
+    thread_domain: bool => bool = false,
     /// The IP traffic class of the packets: the DSCP times 4, plus the ECN bits. Default 0.
     traffic_class: u8 => u8 = 0,
-    /// The service level, from 0 to 15. Default 0.
-    service_level: u8 => u8 = 0,
-    /// The IP time to live. Default 64.
-    hop_limit: u8 => u8 = 64,
-    /// The 20-bit flow label, from which RoCE v2 devices derive the UDP source port. Default 0.
-    flow_label: u32 => u32 = 0,
-    /// The index of the partition key. Default 0.
-    pkey_index: u16 => u16 = 0,
+    /// The service level, from 0 to 15. By default 0, or the connection manager's choice.
+    service_level: u8 => Option<u8> = None,
+    /// The IP time to live. By default 64, or the connection manager's choice.
+    hop_limit: u8 => Option<u8> = None,
+    /// The 20-bit flow label, from which RoCE v2 devices derive the UDP source port. By default 0, or the
+    /// connection manager's choice.
+    flow_label: u32 => Option<u32> = None,
+    /// The index of the partition key, whose key must be the peer's. By default 0, or the connection manager's choice.
+    pkey_index: u16 => Option<u16> = None,
     /// The key that datagrams for this QP must carry. Default `0x0123_4567`, which is librdmacm's.
     qkey: u32 => u32 = 0x0123_4567,
 }
@@ -113,6 +121,8 @@ impl QpOptions {
 
     /// Has receives complete on a CQ of their own.
     pub fn recv_cq(self, cq: &Cq) -> Self {
+        // The QP may get a shared receive queue, and by then the CQ is no longer borrowed.
+        cq.core.expect_set_aside();
         Self { recv_cq: Some(Arc::clone(&cq.core)), ..self }
     }
 

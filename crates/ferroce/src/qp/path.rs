@@ -1,14 +1,16 @@
 //! From options and endpoints to the attributes of each transition.
 
 use std::net::IpAddr;
+use std::sync::atomic::{AtomicU32, Ordering};
 
 use crate::device::{gid, is_up};
 use crate::raw::{AhAttr, GlobalRoute};
-use crate::{Device, Endpoint, Errno, Error, Gid, LinkLayer, QpAttr, QpOptions, QpState, QpType, Result};
+use crate::{Device, Endpoint, Errno, Error, Gid, GidEntry, LinkLayer, QpAttr, QpOptions, QpState, QpType, Result};
 
 /// The default bound on READs and atomics in flight. ConnectX allows no more, and some NICs share one budget.
 const READ_DEPTH: u8 = 16;
 const TIMEOUT: u8 = 14;
+const HOP_LIMIT: u8 = 64;
 const PSN_MASK: u32 = 0xff_ffff;
 
 /// A QP's end of the network, as it is now. `qp_num` and `max_inline` are left to the caller.
@@ -37,6 +39,7 @@ pub(super) fn local_endpoint(device: &Device, qp_type: QpType, port: u8, options
         initiator_depth: depth("initiator_depth", options.initiator_depth, limits.max_qp_init_rd_atom)?,
         responder_resources: depth("responder_resources", options.responder_resources, limits.max_qp_rd_atom)?,
         qkey: options.qkey,
+        grh_required: attr.grh_required && attr.link_layer == LinkLayer::InfiniBand,
         ..Endpoint::new(qp_type, entry.gid, 0, psn)
     })
 }
@@ -53,41 +56,73 @@ pub(super) struct Origin<'a> {
     pub(super) port: u8,
     pub(super) endpoint: &'a Endpoint,
     pub(super) options: &'a QpOptions,
+    /// Where in the GID table the last path found its source.
+    pub(super) gid_hint: &'a AtomicU32,
 }
 
 impl Origin<'_> {
-    /// The path to a peer or a group.
-    pub(super) fn path_to(&self, dgid: Gid, dlid: u16) -> Result<AhAttr> {
-        self.path(self.endpoint.gid, dgid, dlid)
+    /// The path to a peer.
+    pub(super) fn path_to(&self, peer: &Endpoint) -> Result<AhAttr> {
+        self.path(self.endpoint.gid, peer.gid, peer.lid, peer.grh_required)
     }
 
-    /// The path from our GID `sgid`, whose index is looked up now: entries move when addresses change.
-    pub(super) fn path(&self, sgid: Gid, dgid: Gid, dlid: u16) -> Result<AhAttr> {
-        let Self { device, port, endpoint, options } = *self;
+    /// The path from our GID `sgid`. InfiniBand does without a global route unless something `needs_grh`.
+    pub(super) fn path(&self, sgid: Gid, dgid: Gid, dlid: u16, needs_grh: bool) -> Result<AhAttr> {
+        let Self { port, endpoint, options, .. } = *self;
         let mut path = AhAttr::default();
-        (path.port, path.dlid, path.sl) = (port, dlid, options.service_level);
+        (path.port, path.dlid) = (port, dlid);
         let same_subnet = sgid.0[..8] == dgid.0[..8] || dgid == Gid::default();
         let asked = options.address.is_some() || options.gid_type.is_some();
-        if endpoint.link_layer == LinkLayer::InfiniBand && same_subnet && !asked {
-            return Ok(path);
+        if endpoint.link_layer != LinkLayer::InfiniBand || !same_subnet || asked || needs_grh || endpoint.grh_required {
+            let route = path.grh.insert(GlobalRoute::default());
+            let index = self.locate(sgid)?.index;
+            route.sgid_index = u8::try_from(index).map_err(|_| {
+                self.no_address(&format!("has {} at GID index {index}, and paths reach only 255", sgid.to_ip()))
+            })?;
+            (route.dgid, route.hop_limit) = (dgid, HOP_LIMIT);
         }
-        let table = device.gids(port)?;
-        let fail = |why: String| Error::new(Errno::EADDRNOTAVAIL, format!("port {port} of {} {why}", device.name()));
-        let address: IpAddr = sgid.to_ip();
-        let entry = gid::choose(&table, endpoint.link_layer, Some(address), Some(endpoint.gid_type)).map_err(fail)?;
-        let mut route = GlobalRoute::default();
-        route.sgid_index = u8::try_from(entry.index)
-            .map_err(|_| fail(format!("has {address} at GID index {}, and paths reach only 255", entry.index)))?;
-        (route.dgid, route.flow_label) = (dgid, options.flow_label);
-        (route.hop_limit, route.traffic_class) = (options.hop_limit, options.traffic_class);
-        path.grh = Some(route);
+        self.apply_options(&mut path);
         Ok(path)
+    }
+
+    /// Overrides what the program has set, in a path that may be the connection manager's.
+    pub(super) fn apply_options(&self, path: &mut AhAttr) {
+        let options = self.options;
+        path.sl = options.service_level.unwrap_or(path.sl);
+        if let Some(route) = &mut path.grh {
+            route.flow_label = options.flow_label.unwrap_or(route.flow_label);
+            route.hop_limit = options.hop_limit.unwrap_or(route.hop_limit);
+            if options.traffic_class != 0 {
+                route.traffic_class = options.traffic_class;
+            }
+        }
+    }
+
+    /// The entry of our GID `sgid`, as it is now: entries move when addresses change. The whole table is read only if
+    /// the entry is not where the last one was.
+    pub(super) fn locate(&self, sgid: Gid) -> Result<GidEntry> {
+        let Self { device, port, endpoint, gid_hint, .. } = *self;
+        if let Ok(hint) = u8::try_from(gid_hint.load(Ordering::Relaxed))
+            && let Some(entry) = device.as_raw().query_gid(port, hint.into())?
+            && (entry.gid, entry.gid_type) == (sgid, endpoint.gid_type)
+        {
+            return Ok(entry);
+        }
+        let (table, address): (_, IpAddr) = (device.gids(port)?, sgid.to_ip());
+        let entry = gid::choose(&table, endpoint.link_layer, Some(address), Some(endpoint.gid_type));
+        let entry = entry.map_err(|why| self.no_address(&why))?;
+        gid_hint.store(entry.index, Ordering::Relaxed);
+        Ok(entry.clone())
+    }
+
+    fn no_address(&self, why: &str) -> Error {
+        Error::new(Errno::EADDRNOTAVAIL, format!("port {} of {} {why}", self.port, self.device.name()))
     }
 
     pub(super) fn init(&self) -> QpAttr {
         use crate::Access;
         let mut attr = QpAttr::to_state(QpState::Init);
-        (attr.port, attr.pkey_index) = (Some(self.port), Some(self.options.pkey_index));
+        (attr.port, attr.pkey_index) = (Some(self.port), self.options.pkey_index.or(Some(0)));
         let mut served = Access::REMOTE_WRITE;
         match self.endpoint.qp_type {
             QpType::Ud => {
@@ -109,7 +144,7 @@ impl Origin<'_> {
         let (ours, options) = (self.endpoint, self.options);
         ours.check_reaches(peer)?;
         let (mut rtr, mut rts) = (QpAttr::to_state(QpState::Rtr), QpAttr::to_state(QpState::Rts));
-        rtr.av = Some(self.path_to(peer.gid, peer.lid)?);
+        rtr.av = Some(self.path_to(peer)?);
         rtr.path_mtu = Some(ours.mtu.min(peer.mtu));
         (rtr.dest_qp_num, rtr.rq_psn, rts.sq_psn) = (Some(peer.qp_num), Some(peer.psn), Some(ours.psn));
         if ours.qp_type == QpType::Rc {
@@ -130,8 +165,8 @@ pub(super) fn check_ranges(options: &QpOptions) -> Result<()> {
         ("retry_count", options.retry_count.into(), 7),
         ("rnr_retry", options.rnr_retry.into(), 7),
         ("min_rnr_timer", options.min_rnr_timer.into(), 31),
-        ("service_level", options.service_level.into(), 15),
-        ("flow_label", options.flow_label, 0xf_ffff_u32),
+        ("service_level", options.service_level.unwrap_or(0).into(), 15),
+        ("flow_label", options.flow_label.unwrap_or(0), 0xf_ffff_u32),
     ];
     match limits.into_iter().find(|(_, value, limit)| value > limit) {
         Some((name, value, limit)) => Err(Error::invalid(format!("{name} is at most {limit}, not {value}"))),

@@ -7,7 +7,7 @@ use crate::error::constant_error;
 use crate::flight::{CHUNK, Keep, Producer, ReceiveBatch, Slot};
 use crate::memory::{Direction, Gather};
 use crate::raw::{SendFlags, SendWr, Sge};
-use crate::{Error, Local, Qp, QpType, Refused, Request, Result, Transport, WcOpcode, raw};
+use crate::{Error, Local, Operations, Qp, QpType, Refused, Request, Result, Transport, WcOpcode, raw};
 
 /// Why the library refuses a request. It is small, and becomes an [`Error`] off the fast path.
 #[derive(Clone, Copy)]
@@ -15,6 +15,7 @@ enum Refusal {
     NotReady,
     NoReceiveQueue,
     Transport(WcOpcode),
+    Undeclared(WcOpcode),
     TooManyPieces { pieces: usize, limit: u32 },
     InlineTooLong(usize),
     RemoteTooShort { len: usize, room: u32 },
@@ -141,6 +142,10 @@ impl<T: Transport> Qp<T> {
         if !request.suits(T::QP_TYPE) {
             return Err(self.explain(Refusal::Transport(opcode)));
         }
+        // ConnectX's library does not check this, and the request may not fit its slot.
+        if !self.options.operations.contains(Operations::of(opcode)) {
+            return Err(self.explain(Refusal::Undeclared(opcode)));
+        }
         if !self.can_send {
             return Err(self.explain(Refusal::NotReady));
         }
@@ -148,20 +153,21 @@ impl<T: Transport> Qp<T> {
         if self.queues.send.is_full() {
             return Err(constant_error!(QueueFull, ENOMEM, "the send queue is full; polling its CQ frees slots"));
         }
-        let keep = match (request.needs, T::QP_TYPE) {
-            (Needs::Repair(why), _) => return Err(misuse(why)),
-            (Needs::Path(destination), QpType::Ud) => Some(destination.keep(self.device_id).map_err(misuse)?),
-            (_, QpType::Ud) => return Err(misuse("a datagram needs a destination; use Request::to")),
-            (Needs::Path(_), _) => return Err(misuse("a connected QP sends only to its peer")),
-            (Needs::Window((binding, _)), _) => Some(Keep::Window(binding.clone())),
-            (Needs::Nothing, _) => None,
-        };
         let (mut flags, unsignaled) = (request.flags, self.unsignaled);
         // A buffer that waited for a later completion would never come back if the QP failed or fell idle.
         if request.local.must_return() {
             flags |= SendFlags::SIGNALED;
         }
         let report = flags.contains(SendFlags::SIGNALED);
+        let keep = match (request.needs, T::QP_TYPE) {
+            (Needs::Repair(why), _) => return Err(misuse(why)),
+            (Needs::Path(destination), QpType::Ud) => Some(destination.keep(self.device_id).map_err(misuse)?),
+            (_, QpType::Ud) => return Err(misuse("a datagram needs a destination; use Request::to")),
+            (Needs::Path(_), _) => return Err(misuse("a connected QP sends only to its peer")),
+            (Needs::Window((binding, _)), _) => Some(Keep::Window(binding.clone())),
+            (Needs::Nothing, _) if report && self.is_sample_due() => Some(Keep::Start(self.pd.context().nanoseconds())),
+            (Needs::Nothing, _) => None,
+        };
         // Only a completion frees slots, so one is due well before they run out.
         if unsignaled >= self.caps.max_send_wr / 2 {
             flags |= SendFlags::SIGNALED;
@@ -174,6 +180,13 @@ impl<T: Transport> Qp<T> {
             wr.destination = Some(destination.as_raw());
         }
         Ok(wr)
+    }
+
+    #[inline(always)]
+    fn is_sample_due(&mut self) -> bool {
+        let left = self.until_sample.checked_sub(1);
+        self.until_sample = left.unwrap_or(crate::usage::SAMPLE_PERIOD - 1);
+        left.is_none()
     }
 
     /// Appends the request's scatter/gather list to `scratch`, and returns the bytes that it moves.
@@ -320,6 +333,9 @@ impl<T: Transport> Qp<T> {
                 Err(_) => format!("QP {qp_num} is not connected"),
             }),
             Refusal::Transport(opcode) => Error::invalid(format!("a {} QP cannot do this {opcode}", T::QP_TYPE)),
+            Refusal::Undeclared(opcode) => {
+                Error::invalid(format!("{opcode} is not among the operations that QP {qp_num} was made for"))
+            }
             Refusal::TooManyPieces { pieces, limit } => {
                 Error::invalid(format!("the request has {pieces} pieces, but QP {qp_num} was made for {limit}"))
             }

@@ -26,7 +26,7 @@ fn a_remote_error_has_the_peers_reason_and_a_flush_has_the_error() {
     );
     let received = peer_cq.wait(PATIENCE).unwrap().into_buf().unwrap_err();
     assert!(received.reason().contains("the RECV with id 5 failed with LOC_LEN_ERR"), "{received}");
-    for reason in [failed.reason(), flushed.reason(), received.reason(), &peer.failure().unwrap()] {
+    for reason in [failed.reason(), flushed.reason(), received.reason(), peer.failure().unwrap().reason()] {
         assert!(reason.contains(cause) && !reason.contains("wr_id"), "{reason}");
     }
     let found = ferroce::take_findings(|finding| finding.message.contains(cause));
@@ -53,6 +53,8 @@ fn the_typed_failure_has_what_the_providers_sentence_has() {
     let send = failure.send.unwrap();
     assert_eq!((send.status, send.length, send.remote.unwrap().rkey), (RemoteAccess, 3, stale.rkey));
     assert_eq!((failure.qp_num, failure.peer.unwrap().0), (qp.qp_num(), peer.qp_num()));
+    let error = qp.failure().unwrap();
+    assert_eq!((error.kind(), error.status()), (ferroce::ErrorKind::RemoteAccess, Some(RemoteAccess)));
     // SAFETY: the QP is live.
-    assert_eq!(qp.failure(), unsafe { device.as_raw().explain_failure(qp.as_raw()) });
+    assert_eq!(Some(error.reason()), unsafe { device.as_raw().explain_failure(qp.as_raw()) }.as_deref());
 }

@@ -76,3 +76,33 @@ fn what_cannot_work_is_refused_before_the_qp_moves() {
     ours.connect(&ours.endpoint()).unwrap();
     fails(ours.connect(&ours.endpoint()), Errno::EINVAL, "reset it");
 }
+
+#[test]
+fn infiniband_has_a_global_route_if_either_port_requires_one() {
+    let infiniband = |grh_required| {
+        let made = qp(QpOptions::new(), |state| {
+            (state.port.link_layer, state.port.grh_required) = (LinkLayer::InfiniBand, grh_required);
+            state.gids[0].gid_type = GidType::InfiniBand;
+        });
+        made.unwrap().1
+    };
+    for (ours, theirs) in [(false, false), (true, false), (false, true)] {
+        let mut qp = infiniband(ours);
+        qp.connect(&ferroce::Endpoint::from_bytes(&infiniband(theirs).endpoint().to_bytes()).unwrap()).unwrap();
+        assert_eq!(qp.query().unwrap().av.unwrap().grh.is_some(), ours || theirs);
+    }
+}
+
+#[test]
+fn destinations_read_the_gid_table_again_only_when_the_address_has_moved() {
+    let (mock, device) = Mock::open(false);
+    let qp = device.alloc_pd().unwrap().ud_qp(&device.create_cq(1).unwrap(), &QpOptions::new()).unwrap();
+    let reads_for_ten = || {
+        mock.state().table_reads = 0;
+        (0..10).for_each(|_| drop(qp.destination(&qp.endpoint()).unwrap()));
+        mock.state().table_reads
+    };
+    assert_eq!([reads_for_ten(), reads_for_ten()], [1, 0]);
+    mock.state().gids = vec![gid(3, "10.9.9.9"), gid(7, "10.0.0.1")];
+    assert_eq!([reads_for_ten(), reads_for_ten()], [1, 0]);
+}

@@ -227,3 +227,38 @@ fn errors_with_one_errno_differ_in_kind() {
     assert_eq!(flushed.kind(), ErrorKind::Flushed);
     assert_eq!(std::io::Error::from(flushed).kind(), std::io::ErrorKind::ConnectionAborted);
 }
+
+#[test]
+fn a_signaled_request_whose_completion_was_lost_is_no_success() {
+    let (mock, device) = Mock::open(false);
+    let (_, mut cq, mut qp) = rig(&device, &QpOptions::new());
+    qp.post_batch(&mut vec![Request::send(()).id(1).unsignaled(), Request::send(()).id(2), Request::send(()).id(3)]).unwrap();
+    while mock.complete_send(qp.as_raw(), Success) {}
+    mock.state().get(cq.as_raw().0).completions.pop_front();
+
+    let [lost, last] = [(); 2].map(|()| cq.poll().unwrap().unwrap());
+    assert_eq!((lost.id(), last.id(), last.status()), (2, 3, Success));
+    fails(lost.result(), Errno::EIO, "its completion was lost");
+}
+
+#[test]
+fn usage_follows_posts_polls_and_registrations() {
+    let (mock, device) = Mock::open(false);
+    let (pd, mut cq, mut qp) = rig(&device, &QpOptions::new());
+    let levels = || {
+        let usage = device.usage();
+        (usage.requests_in_flight, usage.receives_posted, usage.registered_bytes)
+    };
+    let srq = pd.srq(4, 1).unwrap();
+    srq.recv(pd.alloc(100).unwrap(), 0).unwrap();
+    qp.recv(pd.alloc(20).unwrap(), 0).unwrap();
+    (0..62).for_each(|id| qp.send((), id).unwrap());
+    assert_eq!((levels(), qp.requests_in_flight()), ((62, 2, 120), 62));
+
+    std::thread::sleep(std::time::Duration::from_millis(2));
+    while mock.complete_send(qp.as_raw(), Success) {}
+    assert_eq!((ids(&mut cq).len(), levels()), (62, (0, 2, 120)));
+    assert!(qp.latency().samples() == 2 && qp.latency().mean().as_millis() >= 2, "{:?}", qp.latency());
+    drop((qp, srq, cq));
+    assert_eq!((levels(), device.usage().latency.samples()), ((0, 0, 0), 2));
+}
