@@ -357,7 +357,10 @@ fn vendor_options_travel_in_both_directions(a: &mut Side, b: &mut Side) -> Resul
     let (server, asked) = listener.request()?;
     server.cm.accept(server.id, &with_ece(75, 0x0204))?;
     let answer = client.gets(Kind::ConnectResponse)?.conn;
-    assert_eq!([asked, answer].map(|said| (said.ece_vendor_id, said.ece_options)), [(0x15b3, 0x1234), (0x15b3, 0x0204)]);
+    assert_eq!(
+        [asked, answer].map(|said| (said.ece_vendor_id, said.ece_options)),
+        [(0x15b3, 0x1234), (0x15b3, 0x0204)]
+    );
 
     // The safe API offers what the QP has, which is nothing on a device without ECE.
     // SAFETY: the handle is live.

@@ -3,9 +3,7 @@
 use std::net::{IpAddr, Ipv4Addr};
 
 use anyhow::Result;
-use ferroce::{
-    Completion, Destination, Errno, GRH_LEN, Gid, LinkLayer, QpOptions, Request, UdQp, WcOpcode, WcStatus,
-};
+use ferroce::{Completion, Destination, Errno, GRH_LEN, Gid, LinkLayer, QpOptions, Request, UdQp, WcOpcode, WcStatus};
 
 use crate::gaps;
 use crate::side::{Side, pattern};

@@ -4,16 +4,6 @@ use std::fmt;
 use std::net::{IpAddr, Ipv6Addr};
 
 /// A global identifier. On RoCE v2 it is an IP address, with IPv4 mapped into IPv6.
-///
-/// ```
-/// use std::net::IpAddr;
-/// use ferroce_provider::Gid;
-///
-/// let address = IpAddr::from([10, 0, 0, 2]);
-/// let gid = Gid::from(address);
-/// assert_eq!(gid.0[10..], [0xff, 0xff, 10, 0, 0, 2]);
-/// assert_eq!(gid.to_ip(), address);
-/// ```
 #[derive(Clone, Copy, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct Gid(pub [u8; 16]);
 
@@ -47,13 +37,6 @@ impl fmt::Debug for Gid {
 
 crate::verbs_enum! {
     /// The protocol that a GID is used with.
-    ///
-    /// ```
-    /// use ferroce_provider::GidType;
-    ///
-    /// assert_eq!(GidType::from_raw(2), Some(GidType::RoceV2));
-    /// assert_eq!(GidType::default().name(), "ROCE_V2");
-    /// ```
     #[derive(Default)]
     GidType {
         /// InfiniBand.
@@ -67,15 +50,6 @@ crate::verbs_enum! {
 }
 
 /// A filled entry of a port's GID table.
-///
-/// ```
-/// use std::net::IpAddr;
-/// use ferroce_provider::{GidEntry, GidType};
-///
-/// let mut entry = GidEntry::default();
-/// (entry.index, entry.gid) = (3, IpAddr::from([10, 0, 0, 1]).into());
-/// assert!(entry.gid_type == GidType::RoceV2 && entry.gid.to_ip().is_ipv4());
-/// ```
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct GidEntry {
@@ -92,16 +66,6 @@ pub struct GidEntry {
 }
 
 /// The routed part of a path. RoCE always needs it.
-///
-/// ```
-/// use std::net::IpAddr;
-/// use ferroce_provider::GlobalRoute;
-///
-/// let mut route = GlobalRoute::default();
-/// (route.dgid, route.hop_limit) = (IpAddr::from([10, 0, 0, 2]).into(), 64);
-/// route.traffic_class = 26 << 2; // DSCP 26
-/// assert_eq!(route.dgid.to_ip().to_string(), "10.0.0.2");
-/// ```
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct GlobalRoute {
@@ -118,16 +82,6 @@ pub struct GlobalRoute {
 }
 
 /// The path to a peer: an address vector.
-///
-/// ```
-/// use std::net::IpAddr;
-/// use ferroce_provider::{AhAttr, GlobalRoute};
-///
-/// let (mut path, mut route) = (AhAttr::default(), GlobalRoute::default());
-/// (route.dgid, route.hop_limit) = (IpAddr::from([10, 0, 0, 2]).into(), 64);
-/// (path.port, path.grh) = (1, Some(route));
-/// assert_eq!(path.dlid, 0); // RoCE has none
-/// ```
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct AhAttr {

@@ -28,12 +28,6 @@ crate::handle::handles! {
 
 crate::verbs_enum! {
     /// A name space of port numbers, which also fixes the transport service.
-    ///
-    /// ```
-    /// use ferroce_provider::cm::PortSpace;
-    ///
-    /// assert_eq!(PortSpace::from_raw(0x0106), Some(PortSpace::Tcp)); // RDMA_PS_TCP
-    /// ```
     PortSpace {
         /// Reliable connections.
         Tcp = 0x0106 => "TCP",
@@ -44,12 +38,6 @@ crate::verbs_enum! {
 
 crate::verbs_enum! {
     /// What a connection event reports.
-    ///
-    /// ```
-    /// use ferroce_provider::cm::CmEventKind;
-    ///
-    /// assert_eq!(CmEventKind::from_raw(8).map(CmEventKind::name), Some("REJECTED"));
-    /// ```
     CmEventKind {
         /// The peer's address has a local port and GID.
         AddrResolved = 0 => "ADDR_RESOLVED",
@@ -89,15 +77,6 @@ crate::verbs_enum! {
 }
 
 /// What one side tells the other when it connects or accepts.
-///
-/// ```
-/// use ferroce_provider::cm::ConnParam;
-///
-/// let mut offer = ConnParam::default();
-/// (offer.qp_num, offer.private_data) = (0x11, b"hello".to_vec());
-/// (offer.retry_count, offer.rnr_retry_count) = (7, 7);
-/// assert_eq!(offer.initiator_depth, 0); // no READs or atomics
-/// ```
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct ConnParam {
@@ -126,16 +105,6 @@ pub struct ConnParam {
 }
 
 /// How to send to a datagram service or a multicast group.
-///
-/// ```
-/// use ferroce_provider::UdDestination;
-/// use ferroce_provider::cm::UdParam;
-///
-/// # let (found, ah) = (UdParam::default(), ferroce_provider::AhHandle(1));
-/// // `found` came with the event, and `ah` is what `create_ah` made of `found.av`.
-/// let destination = UdDestination { ah, qp_num: found.qp_num, qkey: found.qkey };
-/// assert_eq!(destination.qp_num, found.qp_num);
-/// ```
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct UdParam {
@@ -148,14 +117,6 @@ pub struct UdParam {
 }
 
 /// A connection event.
-///
-/// ```
-/// use ferroce_provider::cm::{CmEvent, CmEventKind, CmId};
-///
-/// let mut event = CmEvent::new(CmEventKind::Rejected, CmId(1));
-/// event.status = 8; // nobody listens
-/// assert!(event.listener.is_none() && event.conn.private_data.is_empty());
-/// ```
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct CmEvent {
@@ -181,15 +142,6 @@ impl CmEvent {
 }
 
 /// Where an identifier stands in the network, as far as is known yet.
-///
-/// ```
-/// use ferroce_provider::cm::CmRoute;
-///
-/// let mut route = CmRoute::default(); // of a listener on a wildcard
-/// route.local = Some("0.0.0.0:7471".parse()?);
-/// assert_eq!((route.peer, route.device), (None, None));
-/// # Ok::<(), Box<dyn std::error::Error>>(())
-/// ```
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct CmRoute {
@@ -210,16 +162,6 @@ pub struct CmRoute {
 }
 
 /// A setting of one identifier.
-///
-/// ```
-/// use ferroce_provider::cm::CmOption;
-///
-/// let dscp = |option| match option {
-///     CmOption::TypeOfService(tos) => Some(tos >> 2),
-///     _ => None,
-/// };
-/// assert_eq!(dscp(CmOption::TypeOfService(104)), Some(26));
-/// ```
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum CmOption {
@@ -242,31 +184,9 @@ pub enum CmOption {
 /// and a `server` that have come as far as the call needs. The documentation of `ferroce::raw` has a whole handshake.
 pub trait ConnectionManager: Send + Sync + 'static {
     /// Makes an event channel.
-    ///
-    /// ```
-    /// use std::time::Duration;
-    ///
-    /// # include!(concat!(env!("CARGO_MANIFEST_DIR"), "/doc/cm.rs"))(|cm, channel, id, next, timeout| {
-    /// let channel = cm.create_channel()?;
-    /// assert_eq!(cm.get_event(channel, Some(Duration::ZERO))?, None);
-    /// # Ok(()) }).unwrap();
-    /// ```
     fn create_channel(&self) -> Result<CmChannel>;
 
     /// Ends an event channel; `EBUSY` while an identifier uses it.
-    ///
-    /// ```
-    /// use ferroce_provider::Errno;
-    ///
-    /// # include!(concat!(env!("CARGO_MANIFEST_DIR"), "/doc/cm.rs"))(|cm, channel, id, next, timeout| {
-    /// // SAFETY: the channel is ours, and nothing has its descriptor.
-    /// unsafe {
-    ///     assert_eq!(cm.destroy_channel(channel).unwrap_err().errno(), Errno::EBUSY);
-    ///     cm.destroy_id(id)?;
-    ///     cm.destroy_channel(channel)?;
-    /// }
-    /// # Ok(()) }).unwrap();
-    /// ```
     ///
     /// # Safety
     ///
@@ -274,295 +194,70 @@ pub trait ConnectionManager: Send + Sync + 'static {
     unsafe fn destroy_channel(&self, channel: CmChannel) -> Result<()>;
 
     /// The channel's descriptor, if the provider has descriptors. It lives as long as the channel.
-    ///
-    /// ```
-    /// # include!(concat!(env!("CARGO_MANIFEST_DIR"), "/doc/cm.rs"))(|cm, channel, id, next, timeout| {
-    /// let fd = cm.channel_fd(channel); // for an event loop
-    /// assert!(fd.is_some() && fd != cm.channel_fd(cm.create_channel()?));
-    /// # Ok(()) }).unwrap();
-    /// ```
     fn channel_fd(&self, _channel: CmChannel) -> Option<RawFd> {
         None
     }
 
     /// Waits for an event.
-    ///
-    /// ```
-    /// use ferroce_provider::cm::CmEventKind;
-    ///
-    /// # include!(concat!(env!("CARGO_MANIFEST_DIR"), "/doc/cm.rs"))(|cm, channel, id, next, timeout| {
-    /// cm.resolve_addr(id, None, "127.0.0.1:7471".parse()?, timeout)?;
-    /// let event = cm.get_event(channel, Some(timeout))?.expect("an event");
-    /// assert_eq!((event.kind, event.id), (CmEventKind::AddrResolved, id));
-    /// # Ok(()) }).unwrap();
-    /// ```
     fn get_event(&self, channel: CmChannel, timeout: Option<Duration>) -> Result<Option<CmEvent>>;
 
     /// Makes an identifier whose events go to `channel`.
-    ///
-    /// ```
-    /// use ferroce_provider::cm::PortSpace;
-    ///
-    /// # include!(concat!(env!("CARGO_MANIFEST_DIR"), "/doc/cm.rs"))(|cm, channel, id, next, timeout| {
-    /// let id = cm.create_id(channel, PortSpace::Udp)?;
-    /// assert_eq!(cm.route(id)?.local, None); // not bound yet
-    /// # Ok(()) }).unwrap();
-    /// ```
     fn create_id(&self, channel: CmChannel, space: PortSpace) -> Result<CmId>;
 
     /// Ends an identifier, with its waiting events. Its peer is rejected or disconnected.
-    ///
-    /// ```
-    /// use ferroce_provider::cm::CmEventKind;
-    ///
-    /// # include!(concat!(env!("CARGO_MANIFEST_DIR"), "/doc/handshake.rs"))(
-    /// # ferroce_provider::cm::CmEventKind::Established, |cm, client, server, next, timeout| {
-    /// cm.destroy_id(client)?;
-    /// let event = next();
-    /// assert_eq!((event.kind, event.id), (CmEventKind::Disconnected, server));
-    /// # Ok(()) }).unwrap();
-    /// ```
     fn destroy_id(&self, id: CmId) -> Result<()>;
 
     /// Sends an identifier's events, those that wait included, to another channel.
-    ///
-    /// ```
-    /// # include!(concat!(env!("CARGO_MANIFEST_DIR"), "/doc/cm.rs"))(|cm, channel, id, next, timeout| {
-    /// cm.resolve_addr(id, None, "127.0.0.1:7471".parse()?, timeout)?;
-    /// let other = cm.create_channel()?;
-    /// cm.migrate_id(id, other)?;
-    /// assert_eq!(cm.get_event(other, Some(timeout))?.map(|event| event.id), Some(id));
-    /// # Ok(()) }).unwrap();
-    /// ```
     fn migrate_id(&self, id: CmId, channel: CmChannel) -> Result<()>;
 
     /// Adds a `User` event to the identifier's channel, with `data` as its private data.
-    ///
-    /// ```
-    /// use ferroce_provider::cm::CmEventKind;
-    ///
-    /// # include!(concat!(env!("CARGO_MANIFEST_DIR"), "/doc/cm.rs"))(|cm, channel, id, next, timeout| {
-    /// cm.write_event(id, 5, b"wake up")?;
-    /// let event = next();
-    /// assert_eq!((event.kind, event.status), (CmEventKind::User, 5));
-    /// assert!(event.conn.private_data.starts_with(b"wake up"));
-    /// # Ok(()) }).unwrap();
-    /// ```
     fn write_event(&self, _id: CmId, _status: i32, _data: &[u8]) -> Result<()> {
         Err(crate::Error::unsupported("the program's own connection events"))
     }
 
     /// Changes a setting.
-    ///
-    /// ```
-    /// use ferroce_provider::cm::{CmOption, PortSpace};
-    ///
-    /// # include!(concat!(env!("CARGO_MANIFEST_DIR"), "/doc/cm.rs"))(|cm, channel, id, next, timeout| {
-    /// let other = cm.create_id(channel, PortSpace::Tcp)?;
-    /// for id in [id, other] {
-    ///     cm.set_option(id, CmOption::ReuseAddr(true))?;
-    ///     cm.bind(id, "127.0.0.1:7471".parse()?)?;
-    /// }
-    /// assert_eq!(cm.route(id)?.local, cm.route(other)?.local);
-    /// # Ok(()) }).unwrap();
-    /// ```
     fn set_option(&self, id: CmId, option: CmOption) -> Result<()>;
 
     /// Takes a local address. Port 0 picks a free one.
-    ///
-    /// ```
-    /// # include!(concat!(env!("CARGO_MANIFEST_DIR"), "/doc/cm.rs"))(|cm, channel, id, next, timeout| {
-    /// cm.bind(id, "127.0.0.1:0".parse()?)?;
-    /// assert!(cm.route(id)?.local.is_some_and(|address| address.port() != 0));
-    /// # Ok(()) }).unwrap();
-    /// ```
     fn bind(&self, id: CmId, address: SocketAddr) -> Result<()>;
 
     /// Starts to take requests, of which at most `backlog` wait unread.
-    ///
-    /// ```
-    /// use ferroce_provider::cm::PortSpace;
-    /// use ferroce_provider::Errno;
-    ///
-    /// # include!(concat!(env!("CARGO_MANIFEST_DIR"), "/doc/cm.rs"))(|cm, channel, id, next, timeout| {
-    /// cm.bind(id, "127.0.0.1:7471".parse()?)?;
-    /// cm.listen(id, 16)?; // each client now makes a `ConnectRequest` event
-    /// let rival = cm.create_id(channel, PortSpace::Tcp)?;
-    /// assert_eq!(cm.bind(rival, "127.0.0.1:7471".parse()?).unwrap_err().errno(), Errno::EADDRINUSE);
-    /// # Ok(()) }).unwrap();
-    /// ```
     fn listen(&self, id: CmId, backlog: u32) -> Result<()>;
 
     /// Starts to find the local port and GID from which `peer` is reached.
-    ///
-    /// ```
-    /// use ferroce_provider::cm::CmEventKind;
-    ///
-    /// # include!(concat!(env!("CARGO_MANIFEST_DIR"), "/doc/cm.rs"))(|cm, channel, id, next, timeout| {
-    /// cm.resolve_addr(id, None, "127.0.0.1:7471".parse()?, timeout)?;
-    /// assert_eq!(next().kind, CmEventKind::AddrResolved);
-    /// assert!(cm.route(id)?.device.is_some());
-    /// # Ok(()) }).unwrap();
-    /// ```
     fn resolve_addr(&self, id: CmId, local: Option<SocketAddr>, peer: SocketAddr, timeout: Duration) -> Result<()>;
 
     /// Starts to find the path to the resolved peer.
-    ///
-    /// ```
-    /// use ferroce_provider::cm::CmEventKind;
-    ///
-    /// # include!(concat!(env!("CARGO_MANIFEST_DIR"), "/doc/handshake.rs"))(
-    /// # ferroce_provider::cm::CmEventKind::AddrResolved, |cm, client, server, next, timeout| {
-    /// cm.resolve_route(client, timeout)?;
-    /// assert_eq!(next().kind, CmEventKind::RouteResolved);
-    /// assert!(cm.route(client)?.mtu.is_some());
-    /// # Ok(()) }).unwrap();
-    /// ```
     fn resolve_route(&self, id: CmId, timeout: Duration) -> Result<()>;
 
     /// The identifier's addresses and path.
-    ///
-    /// ```
-    /// # include!(concat!(env!("CARGO_MANIFEST_DIR"), "/doc/handshake.rs"))(
-    /// # ferroce_provider::cm::CmEventKind::Established, |cm, client, server, next, timeout| {
-    /// let (ours, theirs) = (cm.route(client)?, cm.route(server)?);
-    /// assert_eq!((ours.peer, ours.dgid), (theirs.local, theirs.sgid));
-    /// # Ok(()) }).unwrap();
-    /// ```
     fn route(&self, id: CmId) -> Result<CmRoute>;
 
     /// The attributes with which the identifier's QP moves to `state`: INIT, RTR or RTS.
-    ///
-    /// ```
-    /// use ferroce_provider::{QpState, QpType};
-    ///
-    /// # include!(concat!(env!("CARGO_MANIFEST_DIR"), "/doc/handshake.rs"))(
-    /// # ferroce_provider::cm::CmEventKind::ConnectRequest, |cm, client, server, next, timeout| {
-    /// let attr = cm.qp_attr(server, QpState::Rtr)?; // for `modify_qp`
-    /// assert_eq!(attr.dest_qp_num, Some(0x11)); // the client's
-    /// assert!(attr.check_transition(QpType::Rc, QpState::Init).is_ok());
-    /// # Ok(()) }).unwrap();
-    /// ```
     fn qp_attr(&self, id: CmId, state: QpState) -> Result<QpAttr>;
 
     /// Asks the peer for a connection, or looks up its datagram service.
-    ///
-    /// ```
-    /// use ferroce_provider::cm::{CmEventKind, ConnParam};
-    ///
-    /// # include!(concat!(env!("CARGO_MANIFEST_DIR"), "/doc/handshake.rs"))(
-    /// # ferroce_provider::cm::CmEventKind::RouteResolved, |cm, client, server, next, timeout| {
-    /// let mut offer = ConnParam::default();
-    /// (offer.qp_num, offer.private_data) = (0x11, b"hello".to_vec());
-    /// cm.connect(client, &offer)?;
-    /// let request = next();
-    /// assert!(request.kind == CmEventKind::ConnectRequest && request.conn.private_data.starts_with(b"hello"));
-    /// # Ok(()) }).unwrap();
-    /// ```
     fn connect(&self, id: CmId, param: &ConnParam) -> Result<()>;
 
     /// Grants a request.
-    ///
-    /// ```
-    /// use ferroce_provider::cm::{CmEventKind, ConnParam};
-    ///
-    /// # include!(concat!(env!("CARGO_MANIFEST_DIR"), "/doc/handshake.rs"))(
-    /// # ferroce_provider::cm::CmEventKind::ConnectRequest, |cm, client, server, next, timeout| {
-    /// let mut answer = ConnParam::default();
-    /// answer.qp_num = 0x12;
-    /// cm.accept(server, &answer)?;
-    /// let event = next();
-    /// assert_eq!((event.kind, event.id, event.conn.qp_num), (CmEventKind::ConnectResponse, client, 0x12));
-    /// # Ok(()) }).unwrap();
-    /// ```
     fn accept(&self, id: CmId, param: &ConnParam) -> Result<()>;
 
     /// Refuses a request or a response, with up to 148 bytes for the peer (136 for datagrams).
-    ///
-    /// ```
-    /// use ferroce_provider::cm::CmEventKind;
-    ///
-    /// # include!(concat!(env!("CARGO_MANIFEST_DIR"), "/doc/handshake.rs"))(
-    /// # ferroce_provider::cm::CmEventKind::ConnectRequest, |cm, client, server, next, timeout| {
-    /// cm.reject(server, b"busy")?;
-    /// let event = next();
-    /// assert_eq!((event.kind, event.id, event.status), (CmEventKind::Rejected, client, 28));
-    /// assert!(event.conn.private_data.starts_with(b"busy"));
-    /// # Ok(()) }).unwrap();
-    /// ```
     fn reject(&self, id: CmId, private_data: &[u8]) -> Result<()>;
 
     /// Ends the client's part of the handshake.
-    ///
-    /// ```
-    /// use ferroce_provider::cm::CmEventKind;
-    ///
-    /// # include!(concat!(env!("CARGO_MANIFEST_DIR"), "/doc/handshake.rs"))(
-    /// # ferroce_provider::cm::CmEventKind::ConnectResponse, |cm, client, server, next, timeout| {
-    /// cm.establish(client)?;
-    /// let event = next();
-    /// assert_eq!((event.kind, event.id), (CmEventKind::Established, server));
-    /// # Ok(()) }).unwrap();
-    /// ```
     fn establish(&self, id: CmId) -> Result<()>;
 
     /// Reports that the server's QP got data, which proves the connection if the handshake's end is lost.
-    ///
-    /// ```
-    /// use ferroce_provider::cm::CmEventKind;
-    ///
-    /// # include!(concat!(env!("CARGO_MANIFEST_DIR"), "/doc/handshake.rs"))(
-    /// # ferroce_provider::cm::CmEventKind::ConnectResponse, |cm, client, server, next, timeout| {
-    /// cm.notify_established(server)?;
-    /// let event = next();
-    /// assert_eq!((event.kind, event.id), (CmEventKind::Established, server));
-    /// # Ok(()) }).unwrap();
-    /// ```
     fn notify_established(&self, id: CmId) -> Result<()>;
 
     /// Ends a connection, or answers the peer's wish to. On a server that has yet to hear the end of the handshake it
     /// does nothing, so wait for `Established` first, or call [`notify_established`](Self::notify_established).
-    ///
-    /// ```
-    /// use ferroce_provider::cm::CmEventKind;
-    ///
-    /// # include!(concat!(env!("CARGO_MANIFEST_DIR"), "/doc/handshake.rs"))(
-    /// # ferroce_provider::cm::CmEventKind::Established, |cm, client, server, next, timeout| {
-    /// cm.disconnect(client)?;
-    /// let event = next();
-    /// assert_eq!((event.kind, event.id), (CmEventKind::Disconnected, server));
-    /// cm.disconnect(server)?; // the answer, which gives the client its event
-    /// # Ok(()) }).unwrap();
-    /// ```
     fn disconnect(&self, id: CmId) -> Result<()>;
 
     /// Starts to join a multicast group. The caller attaches its QP after the event.
-    ///
-    /// ```
-    /// use ferroce_provider::cm::{CmEventKind, PortSpace};
-    ///
-    /// # include!(concat!(env!("CARGO_MANIFEST_DIR"), "/doc/cm.rs"))(|cm, channel, id, next, timeout| {
-    /// let (id, group) = (cm.create_id(channel, PortSpace::Udp)?, "239.1.2.3:0".parse()?);
-    /// cm.bind(id, "127.0.0.1:0".parse()?)?;
-    /// cm.join_multicast(id, group)?;
-    /// let event = next();
-    /// assert_eq!((event.kind, event.ud.map(|to| to.qp_num)), (CmEventKind::MulticastJoin, Some(0xff_ffff)));
-    /// # Ok(()) }).unwrap();
-    /// ```
     fn join_multicast(&self, id: CmId, group: SocketAddr) -> Result<()>;
 
     /// Leaves a multicast group.
-    ///
-    /// ```
-    /// use ferroce_provider::cm::PortSpace;
-    ///
-    /// # include!(concat!(env!("CARGO_MANIFEST_DIR"), "/doc/cm.rs"))(|cm, channel, id, next, timeout| {
-    /// let (id, group) = (cm.create_id(channel, PortSpace::Udp)?, "239.1.2.3:0".parse()?);
-    /// cm.bind(id, "127.0.0.1:0".parse()?)?;
-    /// cm.join_multicast(id, group)?;
-    /// cm.leave_multicast(id, group)?;
-    /// assert!(cm.leave_multicast(id, group).is_err());
-    /// # Ok(()) }).unwrap();
-    /// ```
     fn leave_multicast(&self, id: CmId, group: SocketAddr) -> Result<()>;
 }

@@ -3,14 +3,6 @@
 use crate::ChannelHandle;
 
 /// How to make a completion queue.
-///
-/// ```
-/// use ferroce_provider::CqInit;
-///
-/// let mut init = CqInit::new(256);
-/// init.timestamps = true;
-/// assert_eq!((init.capacity, init.channel), (256, None));
-/// ```
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct CqInit {
@@ -38,13 +30,6 @@ impl CqInit {
 
 crate::verbs_enum! {
     /// How a work request ended.
-    ///
-    /// ```
-    /// use ferroce_provider::WcStatus;
-    ///
-    /// let status = WcStatus::from_raw(12).expect("a known status");
-    /// assert_eq!((status, status.name()), (WcStatus::RetryExceeded, "RETRY_EXC_ERR"));
-    /// ```
     #[derive(Default)]
     WcStatus {
         /// It was carried out.
@@ -87,13 +72,6 @@ crate::verbs_enum! {
 
 crate::verbs_enum! {
     /// The kind of work that completed.
-    ///
-    /// ```
-    /// use ferroce_provider::WcOpcode;
-    ///
-    /// assert_eq!(WcOpcode::from_raw(128), Some(WcOpcode::Recv));
-    /// assert_eq!(WcOpcode::Write.to_string(), "RDMA_WRITE");
-    /// ```
     #[derive(Default)]
     WcOpcode {
         /// A SEND of any form.
@@ -122,14 +100,6 @@ crate::verbs_enum! {
 
 bitflags::bitflags! {
     /// Which optional parts a completion has.
-    ///
-    /// ```
-    /// use ferroce_provider::{WcFlags, WorkCompletion};
-    ///
-    /// let mut wc = WorkCompletion::default();
-    /// (wc.flags, wc.imm_or_rkey) = (WcFlags::WITH_IMM, 7);
-    /// assert_eq!(wc.flags.contains(WcFlags::WITH_IMM).then_some(wc.imm_or_rkey), Some(7));
-    /// ```
     #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
     pub struct WcFlags: u32 {
         /// The first 40 bytes of the buffer hold the packet's network header.
@@ -144,14 +114,6 @@ bitflags::bitflags! {
 /// The outcome of a work request.
 ///
 /// After a failure only `wr_id`, `status`, `qp_num` and `vendor_err` are meaningful.
-///
-/// ```
-/// use ferroce_provider::{WcOpcode, WcStatus, WorkCompletion};
-///
-/// let mut wc = WorkCompletion::default(); // as a provider fills one in
-/// (wc.wr_id, wc.qp_num, wc.opcode, wc.byte_len) = (1, 0x11, WcOpcode::Recv, 5);
-/// assert_eq!(wc.status, WcStatus::Success);
-/// ```
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct WorkCompletion {

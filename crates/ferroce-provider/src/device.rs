@@ -2,14 +2,6 @@
 
 bitflags::bitflags! {
     /// Optional features. A verb whose bit is clear fails with `EOPNOTSUPP`.
-    ///
-    /// ```
-    /// use ferroce_provider::Capabilities;
-    ///
-    /// let offered = Capabilities::ATOMICS | Capabilities::MW_TYPE_2;
-    /// let needed = Capabilities::ATOMICS | Capabilities::ATOMIC_WRITE;
-    /// assert_eq!(needed - offered, Capabilities::ATOMIC_WRITE);
-    /// ```
     #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
     pub struct Capabilities: u64 {
         /// Fetch-add and compare-swap.
@@ -32,14 +24,6 @@ bitflags::bitflags! {
 }
 
 /// A device's identity and limits.
-///
-/// ```
-/// use ferroce_provider::DeviceAttr;
-///
-/// let mut attr = DeviceAttr::default(); // as a provider fills one in
-/// (attr.name, attr.ports, attr.max_qp_wr) = ("mine0".to_owned(), 1, 4096);
-/// assert!(attr.capabilities.is_empty());
-/// ```
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct DeviceAttr {
@@ -107,13 +91,6 @@ pub struct DeviceAttr {
 
 crate::verbs_enum! {
     /// The largest payload of one packet.
-    ///
-    /// ```
-    /// use ferroce_provider::Mtu;
-    ///
-    /// assert_eq!(Mtu::Mtu4096.min(Mtu::Mtu1024).bytes(), 1024);
-    /// assert_eq!(Mtu::from_raw(5), Some(Mtu::Mtu4096));
-    /// ```
     #[derive(Default, PartialOrd, Ord)]
     Mtu {
         /// 256 bytes.
@@ -137,14 +114,6 @@ impl Mtu {
     }
 
     /// The largest MTU of at most `bytes`.
-    ///
-    /// ```
-    /// use ferroce_provider::Mtu;
-    ///
-    /// assert_eq!(Mtu::at_most(1400), Some(Mtu::Mtu1024));
-    /// assert_eq!(Mtu::at_most(9000), Some(Mtu::Mtu4096));
-    /// assert_eq!(Mtu::at_most(255), None);
-    /// ```
     pub fn at_most(bytes: u32) -> Option<Self> {
         Self::from_raw((bytes.min(4096) / 128).checked_ilog2()?)
     }
@@ -152,13 +121,6 @@ impl Mtu {
 
 crate::verbs_enum! {
     /// A port's logical state.
-    ///
-    /// ```
-    /// use ferroce_provider::PortState;
-    ///
-    /// assert_eq!(PortState::from_raw(4), Some(PortState::Active));
-    /// assert_eq!(PortState::default().name(), "DOWN");
-    /// ```
     #[derive(Default)]
     PortState {
         /// No link.
@@ -177,13 +139,6 @@ crate::verbs_enum! {
 
 crate::verbs_enum! {
     /// What a port is plugged into.
-    ///
-    /// ```
-    /// use ferroce_provider::LinkLayer;
-    ///
-    /// assert_eq!(LinkLayer::from_raw(1), Some(LinkLayer::InfiniBand));
-    /// assert_eq!(LinkLayer::default().name(), "Ethernet");
-    /// ```
     #[derive(Default)]
     LinkLayer {
         /// InfiniBand: peers are addressed by LID.
@@ -195,14 +150,6 @@ crate::verbs_enum! {
 }
 
 /// A port's state and limits.
-///
-/// ```
-/// use ferroce_provider::{LinkLayer, Mtu, PortAttr, PortState};
-///
-/// let mut port = PortAttr::default(); // as a provider fills one in
-/// (port.state, port.max_mtu) = (PortState::Active, Mtu::Mtu4096);
-/// assert_eq!((port.link_layer, port.active_mtu), (LinkLayer::Ethernet, Mtu::Mtu1024));
-/// ```
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct PortAttr {

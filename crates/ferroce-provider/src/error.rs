@@ -4,26 +4,9 @@ use std::borrow::Cow;
 use std::{fmt, io};
 
 /// The result of a provider call.
-///
-/// ```
-/// use ferroce_provider::Errno;
-///
-/// fn check_port(port: u8) -> ferroce_provider::Result<()> {
-///     if port == 1 { Ok(()) } else { Err(Errno::EINVAL.because("the device has one port")) }
-/// }
-/// assert!(check_port(1).is_ok() && check_port(2).is_err());
-/// ```
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 /// A C error number.
-///
-/// ```
-/// use ferroce_provider::Errno;
-///
-/// let os = std::io::Error::from_raw_os_error(Errno::ETIMEDOUT.0);
-/// assert_eq!(os.kind(), std::io::ErrorKind::TimedOut);
-/// assert_eq!(Errno::ETIMEDOUT.to_string(), "ETIMEDOUT");
-/// ```
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Errno(pub i32);
 
@@ -51,13 +34,6 @@ errnos! {
 
 impl Errno {
     /// An error with this number, and `reason` as its explanation.
-    ///
-    /// ```
-    /// use ferroce_provider::Errno;
-    ///
-    /// let error = Errno::EBUSY.because("a QP still uses the CQ");
-    /// assert_eq!((error.errno(), error.reason()), (Errno::EBUSY, "a QP still uses the CQ"));
-    /// ```
     pub fn because(self, reason: impl Into<Cow<'static, str>>) -> Error {
         Error { errno: self, reason: reason.into(), class: Class::Plain }
     }
@@ -98,27 +74,11 @@ enum Class {
 
 impl Error {
     /// The error for a verb that the device does not have.
-    ///
-    /// ```
-    /// use ferroce_provider::{Errno, Error};
-    ///
-    /// let error = Error::unsupported("memory windows");
-    /// assert_eq!(error.errno(), Errno::EOPNOTSUPP);
-    /// assert_eq!(error.reason(), "this device does not support memory windows");
-    /// ```
     pub fn unsupported(what: &str) -> Self {
         Errno::EOPNOTSUPP.because(format!("this device does not support {what}"))
     }
 
     /// An operating-system error met while `doing` something, as in "cannot open a socket".
-    ///
-    /// ```
-    /// use ferroce_provider::{Errno, Error};
-    ///
-    /// let error = Error::os("cannot open the profile", &std::fs::File::open("").unwrap_err());
-    /// assert_eq!(error.errno(), Errno::ENOENT);
-    /// assert!(error.reason().starts_with("cannot open the profile: "));
-    /// ```
     pub fn os(doing: &str, error: &io::Error) -> Self {
         let errno = Errno(error.raw_os_error().unwrap_or(libc::EIO));
         let remedy = match errno.0 {

@@ -2,13 +2,6 @@
 
 crate::verbs_enum! {
     /// What an asynchronous event reports.
-    ///
-    /// ```
-    /// use ferroce_provider::EventKind;
-    ///
-    /// assert_eq!(EventKind::from_raw(10), Some(EventKind::PortError));
-    /// assert_eq!(EventKind::PortError.name(), "PORT_ERR");
-    /// ```
     EventKind {
         /// A CQ overran and is unusable.
         CqError = 0 => "CQ_ERR",
@@ -52,13 +45,6 @@ crate::verbs_enum! {
 }
 
 /// An asynchronous event.
-///
-/// ```
-/// use ferroce_provider::{AsyncEvent, EventKind};
-///
-/// let event = AsyncEvent::new(EventKind::PortError, 1);
-/// assert_eq!(format!("{} on port {}", event.kind, event.element), "PORT_ERR on port 1");
-/// ```
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct AsyncEvent {

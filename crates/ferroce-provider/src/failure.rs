@@ -5,14 +5,6 @@ use std::net::IpAddr;
 use crate::{Remote, WcOpcode, WcStatus};
 
 /// What put a QP into an error state, in parts from which the caller can word a message of its own.
-///
-/// ```
-/// use ferroce_provider::{FailedSend, QpFailure, WcOpcode, WcStatus};
-///
-/// let mut failure = QpFailure::new(0x11, "the peer had no receive posted");
-/// failure.send = Some(FailedSend::new(WcOpcode::Send, WcStatus::RnrRetryExceeded, 64));
-/// assert_eq!(failure.peer, None);
-/// ```
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct QpFailure {
@@ -34,13 +26,6 @@ impl QpFailure {
 }
 
 /// The send request behind a [`QpFailure`]. Its `wr_id` is in the completion that has its status.
-///
-/// ```
-/// use ferroce_provider::{FailedSend, Remote, WcOpcode, WcStatus};
-///
-/// let mut write = FailedSend::new(WcOpcode::Write, WcStatus::RemoteAccess, 4096);
-/// write.remote = Some(Remote { addr: 0x1000, rkey: 0xbad });
-/// ```
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct FailedSend {

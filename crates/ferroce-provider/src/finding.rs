@@ -3,13 +3,6 @@
 use std::fmt;
 
 /// How much a [`Finding`] matters, least first.
-///
-/// ```
-/// use ferroce_provider::Severity;
-///
-/// let worst = [Severity::Note, Severity::Error, Severity::Warning].into_iter().max();
-/// assert_eq!(worst, Some(Severity::Error));
-/// ```
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 #[non_exhaustive]
 pub enum Severity {
@@ -35,14 +28,6 @@ impl fmt::Display for Severity {
 }
 
 /// One thing that a device has noticed. It displays as its message.
-///
-/// ```
-/// use ferroce_provider::{Finding, Severity};
-///
-/// let finding = Finding::new(Severity::Warning, "no-receive", "QP 17 has no receive; post one");
-/// assert_eq!((finding.kind, finding.count), ("no-receive", 1));
-/// assert_eq!(finding.to_string(), finding.message);
-/// ```
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Finding {

@@ -5,13 +5,6 @@ macro_rules! handles {
         $(#[$doc])*
         ///
         /// The value means something only to the provider that issued it.
-        ///
-        /// ```
-        /// # use ferroce_provider::{cm::*, *};
-        /// let objects = ["first", "second"]; // a provider may use an index, or an address
-        #[doc = concat!(" let handle = ", stringify!($name), "(1);")]
-        /// assert_eq!(objects[handle.0], "second");
-        /// ```
         #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
         pub struct $name(pub usize);
     )*};

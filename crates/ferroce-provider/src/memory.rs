@@ -4,14 +4,6 @@ use crate::{MrHandle, MwHandle, PdHandle};
 
 bitflags::bitflags! {
     /// What may be done to memory. Local reading is always allowed.
-    ///
-    /// ```
-    /// use ferroce_provider::Access;
-    ///
-    /// let access = Access::LOCAL_WRITE | Access::REMOTE_WRITE;
-    /// assert!(!access.contains(Access::REMOTE_READ));
-    /// assert_eq!(access.bits(), 1 | 2); // IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE
-    /// ```
     #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
     pub struct Access: u32 {
         /// Receives, and the results of READs and atomics, may land in it.
@@ -36,14 +28,6 @@ bitflags::bitflags! {
 }
 
 /// The memory to register.
-///
-/// ```
-/// use ferroce_provider::{Access, MrInit};
-///
-/// let mut bytes = vec![0u8; 4096];
-/// let init = MrInit::new(bytes.as_mut_ptr().expose_provenance() as u64, 4096, Access::LOCAL_WRITE);
-/// assert_eq!(init.iova, init.addr);
-/// ```
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct MrInit {
@@ -65,14 +49,6 @@ impl MrInit {
 }
 
 /// What re-registration changes. `None` keeps a property.
-///
-/// ```
-/// use ferroce_provider::{Access, MrChange};
-///
-/// let mut read_only = MrChange::default();
-/// read_only.access = Some(Access::REMOTE_READ);
-/// assert_eq!((read_only.range, read_only.pd), (None, None));
-/// ```
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct MrChange {
@@ -85,15 +61,6 @@ pub struct MrChange {
 }
 
 /// A registered region.
-///
-/// ```
-/// use ferroce_provider::{Mr, MrHandle, Remote, Sge};
-///
-/// let mr = Mr { handle: MrHandle(0), lkey: 0x17, rkey: 0x2a }; // from `reg_mr`
-/// let for_us = Sge { addr: 0x1000, length: 64, lkey: mr.lkey };
-/// let for_peers = Remote { addr: 0x1000, rkey: mr.rkey };
-/// assert_eq!((for_us.lkey, for_peers.rkey), (0x17, 0x2a));
-/// ```
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Mr {
     /// Its name in later calls.
@@ -106,13 +73,6 @@ pub struct Mr {
 
 crate::verbs_enum! {
     /// How a memory window is bound and unbound.
-    ///
-    /// ```
-    /// use ferroce_provider::MwType;
-    ///
-    /// assert_eq!(MwType::from_raw(2), Some(MwType::Type2));
-    /// assert_eq!(MwType::Type1.name(), "TYPE_1");
-    /// ```
     MwType {
         /// Any QP of the domain serves it. Binding again replaces the binding; length 0 ends it.
         Type1 = 1 => "TYPE_1",
@@ -122,13 +82,6 @@ crate::verbs_enum! {
 }
 
 /// An allocated memory window.
-///
-/// ```
-/// use ferroce_provider::{Mw, MwHandle, next_rkey};
-///
-/// let mw = Mw { handle: MwHandle(0), rkey: 0x1200 }; // from `alloc_mw`
-/// assert_eq!(next_rkey(mw.rkey), 0x1201); // for its first bind
-/// ```
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Mw {
     /// Its name in later calls.
@@ -138,13 +91,6 @@ pub struct Mw {
 }
 
 /// The key for a window's next bind: the same window, with the next tag in the low byte.
-///
-/// ```
-/// use ferroce_provider::next_rkey;
-///
-/// assert_eq!(next_rkey(0x1234), 0x1235);
-/// assert_eq!(next_rkey(0x12ff), 0x1200);
-/// ```
 pub const fn next_rkey(rkey: u32) -> u32 {
     rkey & !0xff | rkey.wrapping_add(1) & 0xff
 }

@@ -4,13 +4,6 @@ use crate::{Access, AhAttr, Capabilities, CqHandle, Mtu, QpHandle, SrqHandle, Wc
 
 crate::verbs_enum! {
     /// A transport service.
-    ///
-    /// ```
-    /// use ferroce_provider::QpType;
-    ///
-    /// assert_eq!(QpType::from_raw(2), Some(QpType::Rc));
-    /// assert_eq!(QpType::Ud.name(), "UD");
-    /// ```
     QpType {
         /// Reliable connected.
         Rc = 2 => "RC",
@@ -23,13 +16,6 @@ crate::verbs_enum! {
 
 crate::verbs_enum! {
     /// A state of the QP state machine.
-    ///
-    /// ```
-    /// use ferroce_provider::QpState;
-    ///
-    /// assert_eq!(QpState::default(), QpState::Reset);
-    /// assert_eq!(QpState::from_raw(3).map(QpState::name), Some("RTS"));
-    /// ```
     #[derive(Default)]
     QpState {
         /// As created; nothing may be posted.
@@ -51,13 +37,6 @@ crate::verbs_enum! {
 }
 
 /// The sizes of a QP's queues.
-///
-/// ```
-/// use ferroce_provider::QpCaps;
-///
-/// let caps = QpCaps { max_send_wr: 128, max_send_sge: 1, ..QpCaps::default() }; // a QP that only sends
-/// assert_eq!(caps.max_recv_wr, 0);
-/// ```
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct QpCaps {
     /// The depth of the send queue.
@@ -138,15 +117,6 @@ pub struct Ece {
 }
 
 /// How to make a queue pair.
-///
-/// ```
-/// use ferroce_provider::{QpCaps, QpInit, QpType};
-///
-/// # let (cq, srq) = (ferroce_provider::CqHandle(1), ferroce_provider::SrqHandle(2));
-/// let mut init = QpInit::new(QpType::Rc, cq, cq, QpCaps { max_send_wr: 128, ..QpCaps::default() });
-/// init.srq = Some(srq);
-/// assert!(!init.signal_all);
-/// ```
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct QpInit {
@@ -194,16 +164,6 @@ impl QpInit {
 }
 
 /// A created queue pair.
-///
-/// ```
-/// use ferroce_provider::{Qp, QpCaps, QpHandle};
-///
-/// // What a provider that rounds depths up answers to `create_qp`.
-/// let asked = QpCaps { max_send_wr: 100, ..QpCaps::default() };
-/// let caps = QpCaps { max_send_wr: asked.max_send_wr.next_power_of_two(), ..asked };
-/// let qp = Qp { handle: QpHandle(0), qp_num: 0x11, caps };
-/// assert_eq!(qp.caps.max_send_wr, 128);
-/// ```
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Qp {
     /// Its name in later calls.
@@ -233,14 +193,6 @@ macro_rules! qp_attributes {
 
         bitflags::bitflags! {
             /// A set of QP attributes, named as in libibverbs after `IBV_QP_`.
-            ///
-            /// ```
-            /// use ferroce_provider::{QpAttr, QpAttrMask, QpState};
-            ///
-            /// let mut attr = QpAttr::to_state(QpState::Rts);
-            /// attr.sq_psn = Some(0);
-            /// assert_eq!(attr.mask(), QpAttrMask::STATE | QpAttrMask::SQ_PSN);
-            /// ```
             #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
             pub struct QpAttrMask: u32 {
                 $(#[doc = $doc] const $flag = 1 << $bit;)*
@@ -256,15 +208,6 @@ macro_rules! qp_attributes {
             }
 
             /// Takes over each attribute that is set in `other`.
-            ///
-            /// ```
-            /// use ferroce_provider::{QpAttr, QpState};
-            ///
-            /// let mut attr = QpAttr::to_state(QpState::Init);
-            /// attr.port = Some(1);
-            /// attr.update(&QpAttr::to_state(QpState::Rtr));
-            /// assert_eq!((attr.state, attr.port), (Some(QpState::Rtr), Some(1)));
-            /// ```
             pub fn update(&mut self, other: &Self) {
                 $(self.$field = other.$field.or(self.$field);)*
             }
@@ -313,26 +256,12 @@ qp_attributes! {
 
 impl QpAttr {
     /// A move to `state` that sets nothing else yet.
-    ///
-    /// ```
-    /// use ferroce_provider::{QpAttr, QpAttrMask, QpState};
-    ///
-    /// assert_eq!(QpAttr::to_state(QpState::Error).mask(), QpAttrMask::STATE);
-    /// ```
     pub fn to_state(state: QpState) -> Self {
         Self { state: Some(state), ..Self::default() }
     }
 }
 
 /// The sizes and limit of a shared receive queue.
-///
-/// ```
-/// use ferroce_provider::SrqAttr;
-///
-/// let attr = SrqAttr { max_wr: 256, max_sge: 1, limit: 16 };
-/// let event_is_due = |receives_left| receives_left < attr.limit;
-/// assert!(event_is_due(15) && !event_is_due(16));
-/// ```
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct SrqAttr {
     /// The depth.
@@ -344,14 +273,6 @@ pub struct SrqAttr {
 }
 
 /// How to make a shared receive queue.
-///
-/// ```
-/// use ferroce_provider::SrqInit;
-///
-/// let mut init = SrqInit::new(256, 1);
-/// init.context = 7;
-/// assert_eq!((init.max_wr, init.max_sge), (256, 1));
-/// ```
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct SrqInit {

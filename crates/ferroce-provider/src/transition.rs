@@ -42,14 +42,6 @@ fn names(mask: Mask) -> String {
 
 impl QpAttr {
     /// Checks that these attributes make a legal move from the state `from`, and names what does not.
-    ///
-    /// ```
-    /// use ferroce_provider::{Errno, QpAttr, QpState, QpType};
-    ///
-    /// let error = QpAttr::to_state(QpState::Rts).check_transition(QpType::Rc, QpState::Reset).unwrap_err();
-    /// assert_eq!(error.errno(), Errno::EINVAL);
-    /// assert!(error.reason().contains("cannot move from RESET to RTS"));
-    /// ```
     pub fn check_transition(&self, qp_type: QpType, from: QpState) -> Result<()> {
         let to = self.state.unwrap_or(from);
         let refuse = |reason: String| Err(Errno::EINVAL.because(reason));

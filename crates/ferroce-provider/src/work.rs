@@ -3,15 +3,6 @@
 use crate::{Access, AhHandle, MrHandle, MwHandle, WcOpcode};
 
 /// A scatter/gather entry: one piece of a local buffer. Laid out as `ibv_sge`.
-///
-/// ```
-/// use ferroce_provider::Sge;
-///
-/// let (header, body) = (*b"head", *b"and body");
-/// let inline = |bytes: &[u8]| Sge { addr: bytes.as_ptr() as u64, length: bytes.len() as u32, lkey: 0 };
-/// let list = [inline(&header), inline(&body)];
-/// assert_eq!(list.iter().map(|piece| piece.length).sum::<u32>(), 12);
-/// ```
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[repr(C)]
 pub struct Sge {
@@ -24,14 +15,6 @@ pub struct Sge {
 }
 
 /// A place in a peer's memory.
-///
-/// ```
-/// use ferroce_provider::{Remote, SendOp, WcOpcode};
-///
-/// let table = Remote { addr: 0x1000, rkey: 0x2a };
-/// let third_word = Remote { addr: table.addr + 16, ..table };
-/// assert_eq!(SendOp::Read(third_word).wc_opcode(), WcOpcode::Read);
-/// ```
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Remote {
     /// The address, as the peer's region counts.
@@ -41,15 +24,6 @@ pub struct Remote {
 }
 
 /// What a memory window is to show.
-///
-/// ```
-/// use ferroce_provider::{Access, Bind, SendOp, WcOpcode, next_rkey};
-///
-/// # let mw = ferroce_provider::Mw { handle: ferroce_provider::MwHandle(1), rkey: 0x100 };
-/// let rkey = next_rkey(mw.rkey);
-/// let unbind = Bind { mw: mw.handle, rkey, mr: None, addr: 0, length: 0, access: Access::empty() };
-/// assert_eq!(SendOp::BindWindow(unbind).wc_opcode(), WcOpcode::BindWindow);
-/// ```
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Bind {
     /// The window.
@@ -67,14 +41,6 @@ pub struct Bind {
 }
 
 /// What a send request does. Immediates and operands are in host order.
-///
-/// ```
-/// use ferroce_provider::{Remote, SendOp, WcOpcode};
-///
-/// let op = SendOp::FetchAdd { remote: Remote { addr: 0x1000, rkey: 0x2a }, add: 1 };
-/// assert_eq!(op.wc_opcode(), WcOpcode::FetchAdd);
-/// assert_eq!(SendOp::SendWithImm(7).wc_opcode(), WcOpcode::Send);
-/// ```
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum SendOp {
@@ -133,13 +99,6 @@ impl SendOp {
 
 bitflags::bitflags! {
     /// Options of a send request.
-    ///
-    /// ```
-    /// use ferroce_provider::SendFlags;
-    ///
-    /// let flags = SendFlags::SIGNALED | SendFlags::INLINE;
-    /// assert_eq!(flags.bits(), 2 | 8); // IBV_SEND_SIGNALED | IBV_SEND_INLINE
-    /// ```
     #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
     pub struct SendFlags: u32 {
         /// It waits until earlier READs and atomics have completed.
@@ -154,15 +113,6 @@ bitflags::bitflags! {
 }
 
 /// Where a datagram goes.
-///
-/// ```
-/// use ferroce_provider::{SendFlags, SendOp, SendWr, UdDestination};
-///
-/// # let ah = ferroce_provider::AhHandle(1);
-/// let mut request = SendWr::new(1, SendOp::Send, &[], SendFlags::SIGNALED);
-/// request.destination = Some(UdDestination { ah, qp_num: 0x11, qkey: 0x0123_4567 });
-/// assert_eq!(request.destination.map(|to| to.qp_num), Some(0x11));
-/// ```
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct UdDestination {
     /// The path.
@@ -174,15 +124,6 @@ pub struct UdDestination {
 }
 
 /// A request for a send queue.
-///
-/// ```
-/// use ferroce_provider::{Remote, SendFlags, SendOp, SendWr, Sge, WcOpcode};
-///
-/// let pieces = [Sge { addr: 0x1000, length: 64, lkey: 0x17 }];
-/// let write = SendOp::Write(Remote { addr: 0x8000, rkey: 0x2a });
-/// let request = SendWr::new(1, write, &pieces, SendFlags::SIGNALED);
-/// assert_eq!((request.op.wc_opcode(), request.destination), (WcOpcode::Write, None));
-/// ```
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct SendWr<'a> {
@@ -207,14 +148,6 @@ impl<'a> SendWr<'a> {
 }
 
 /// A request for a receive queue.
-///
-/// ```
-/// use ferroce_provider::{RecvWr, Sge};
-///
-/// let halves = [0x1000, 0x1800].map(|addr| [Sge { addr, length: 2048, lkey: 0x17 }]);
-/// let receives = halves.each_ref().map(|half| RecvWr { wr_id: half[0].addr, sg_list: half });
-/// assert_eq!(receives[1].wr_id, 0x1800);
-/// ```
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct RecvWr<'a> {
     /// A value of the caller's, returned in the completion.

@@ -82,7 +82,14 @@ impl Cq {
         let raw = raw.or_because("create a CQ", |errno| explain::cq(&device.attr, init, errno))?;
         let set_aside = (device.driver() != Driver::ConnectX).then(Mutex::default);
         let kernel_flags = device.driver() == Driver::SoftRoce;
-        Ok(Box::new(Self { raw, is_extended, timestamps: init.timestamps, empty_polls: 0.into(), kernel_flags, set_aside }))
+        Ok(Box::new(Self {
+            raw,
+            is_extended,
+            timestamps: init.timestamps,
+            empty_polls: 0.into(),
+            kernel_flags,
+            set_aside,
+        }))
     }
 
     pub(crate) fn capacity(&self) -> u32 {
@@ -191,7 +198,11 @@ impl Cq {
                 started => started?,
             }
             *first = read_current(cq, self.timestamps);
-            let more = rest.iter_mut().take_while(|_| next(cq) == 0).map(|slot| *slot = read_current(cq, self.timestamps)).count();
+            let more = rest
+                .iter_mut()
+                .take_while(|_| next(cq) == 0)
+                .map(|slot| *slot = read_current(cq, self.timestamps))
+                .count();
             end(cq);
             Ok(1 + more)
         }

@@ -13,9 +13,9 @@ use ferroce_provider::{
 use crate::cm::VerbsCm;
 use crate::discover::{DeviceList, OpenError};
 use crate::library::Verbs;
+use crate::presence::Presence;
 use crate::qp::QueuePair;
 use crate::sys::{EventFd, Explain, Outcome, created, found_event, status};
-use crate::presence::Presence;
 use crate::{mlx5, namespace, sysfs};
 
 /// A device that libibverbs drives.
@@ -156,7 +156,8 @@ impl VerbsDevice {
     pub(crate) fn gid(&self, port: u8, index: u32) -> Result<Option<GidEntry>> {
         let mut c = ibv_gid_entry::default();
         // SAFETY: the context is open, and the library is told the size of `c`.
-        let code = unsafe { (self.verbs._ibv_query_gid_ex)(self.context, port.into(), index, &mut c, 0, size_of_val(&c)) };
+        let code =
+            unsafe { (self.verbs._ibv_query_gid_ex)(self.context, port.into(), index, &mut c, 0, size_of_val(&c)) };
         match status(code) {
             Err(Errno::ENODATA) => Ok(None),
             outcome => outcome.map(|()| Some((&c).into())).or_cannot("read a GID"),

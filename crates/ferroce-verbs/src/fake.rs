@@ -56,11 +56,14 @@ impl Driver {
         (table.sz, table.context.abi_compat) = (size_of_val(&table), ptr::without_provenance_mut(usize::MAX));
         table.context.ops.poll_cq = Some(fake!(|_: *mut ibv_cq, _: c_int, _: *mut ibv_wc| -> c_int { 0 }));
         verbs.ibv_close_device = fake!(|_: *mut ibv_context| -> c_int { 0 });
-        verbs.ibv_create_cq =
-            fake!(|context: *mut ibv_context, _: c_int, _: *mut c_void, _: *mut ibv_comp_channel, _: c_int| -> *mut ibv_cq {
-                new(ibv_cq { context, ..Default::default() })
-            });
-        verbs.ibv_create_qp = fake!(|_: *mut ibv_pd, attr: *mut ibv_qp_init_attr| -> *mut ibv_qp { new_qp("plain", &*attr.cast()) });
+        verbs.ibv_create_cq = fake!(|context: *mut ibv_context,
+                                     _: c_int,
+                                     _: *mut c_void,
+                                     _: *mut ibv_comp_channel,
+                                     _: c_int|
+         -> *mut ibv_cq { new(ibv_cq { context, ..Default::default() }) });
+        verbs.ibv_create_qp =
+            fake!(|_: *mut ibv_pd, attr: *mut ibv_qp_init_attr| -> *mut ibv_qp { new_qp("plain", &*attr.cast()) });
         verbs.ibv_qp_to_qp_ex = fake!(|qp: *mut ibv_qp| -> *mut ibv_qp_ex { qp.cast() });
         verbs.ibv_destroy_qp = fake!(|_: *mut ibv_qp| -> c_int { 0 });
         Self { verbs, table, mlx5_create_qp: None }
@@ -136,9 +139,13 @@ fn a_thread_domain_is_made_for_its_qp_and_freed_with_it() {
 #[test]
 fn connectx_gets_a_single_threaded_cq_and_its_moderation() {
     let mut driver = Driver::new();
-    driver.mlx5_create_qp =
-        Some(fake!(|_: *mut ibv_context, _: *mut ibv_qp_init_attr_ex, _: *mut mlx5::QpInitAttr| -> *mut ibv_qp { ptr::null_mut() }));
-    driver.table.create_cq_ex = Some(fake!(|context: *mut ibv_context, attr: *mut ibv_cq_init_attr_ex| -> *mut ibv_cq_ex {
+    driver.mlx5_create_qp = Some(fake!(|_: *mut ibv_context,
+                                        _: *mut ibv_qp_init_attr_ex,
+                                        _: *mut mlx5::QpInitAttr|
+     -> *mut ibv_qp { ptr::null_mut() }));
+    driver.table.create_cq_ex = Some(fake!(|context: *mut ibv_context,
+                                            attr: *mut ibv_cq_init_attr_ex|
+     -> *mut ibv_cq_ex {
         record(format!("single-threaded: {}", (*attr).comp_mask & (*attr).flags == IBV_CREATE_CQ_ATTR_SINGLE_THREADED));
         new(ibv_cq_ex { cq: ibv_cq { context, ..Default::default() }, ..Default::default() })
     }));

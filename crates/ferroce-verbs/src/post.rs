@@ -12,9 +12,9 @@ use ferroce_provider::{
 };
 
 use crate::device::{Driver, VerbsDevice};
-use crate::{builders, explain};
 use crate::qp::QueuePair;
 use crate::sys::{Outcome, driver_op, lock, status};
+use crate::{builders, explain};
 
 /// The most requests given to the driver at once.
 const BATCH: usize = 32;
@@ -103,7 +103,8 @@ impl QueuePair {
     /// Drivers take a datagram's address on trust.
     #[inline]
     fn can_build(&self, request: &SendWr<'_>) -> bool {
-        builders::can_build(self.send_ops_flags, request) && (self.qp_type != QpType::Ud || request.destination.is_some())
+        builders::can_build(self.send_ops_flags, request)
+            && (self.qp_type != QpType::Ud || request.destination.is_some())
     }
 
     #[inline]
@@ -194,7 +195,9 @@ impl QueuePair {
                 }
                 _ if self.qp_type == QpType::Ud => return Err(Errno::EINVAL.because("a UD QP can only SEND")),
                 SendOp::BindWindow(bind) => self.bind(device, request, &bind),
-                SendOp::AtomicWrite(..) if self.can_build(request) => self.post_built(device, std::slice::from_ref(request)),
+                SendOp::AtomicWrite(..) if self.can_build(request) => {
+                    self.post_built(device, std::slice::from_ref(request))
+                }
                 op => return Err(Error::unsupported(&format!("{} on {} QPs", op.wc_opcode(), self.qp_type))),
             }
         };

@@ -80,7 +80,9 @@ impl VerbsDevice {
 
     /// A call's result, in which `EIO` has become the device's loss if that is its cause.
     pub(crate) fn or_lost<T>(&self, result: Result<T>) -> Result<T> {
-        result.map_err(|error| if error.errno() == Errno::EIO && self.confirm_loss() { Error::device_lost() } else { error })
+        result.map_err(
+            |error| if error.errno() == Errno::EIO && self.confirm_loss() { Error::device_lost() } else { error },
+        )
     }
 
     /// The outcome of a destruction. On a lost device the kernel has done it already, and the library merely keeps its

@@ -113,7 +113,8 @@ unsafe impl Provider for VerbsDevice {
         unsafe {
             let mw =
                 driver_op((*self.context).ops.alloc_mw).and_then(|alloc| created(alloc(pd.0 as _, mw_type as u32)));
-            let mw = self.or_lost(mw.or_if("allocate a window", Errno::EOPNOTSUPP, "this device has none of that type"))?;
+            let mw =
+                self.or_lost(mw.or_if("allocate a window", Errno::EOPNOTSUPP, "this device has none of that type"))?;
             Ok(Mw { handle: MwHandle(Box::into_raw(Box::new(Window::new(mw))) as usize), rkey: (*mw).rkey })
         }
     }
@@ -123,7 +124,8 @@ unsafe impl Provider for VerbsDevice {
         // SAFETY: a live handle, whose box is freed only once the window is gone.
         unsafe {
             let raw = *lock(&*window);
-            self.destroyed(driver_op((*self.context).ops.dealloc_mw).and_then(|free| status(free(raw)))).or_cannot("free a window")?;
+            self.destroyed(driver_op((*self.context).ops.dealloc_mw).and_then(|free| status(free(raw))))
+                .or_cannot("free a window")?;
             drop(Box::from_raw(window));
         }
         Ok(())
@@ -189,7 +191,11 @@ unsafe impl Provider for VerbsDevice {
         }
         // SAFETY: a live handle.
         let outcome = unsafe { Cq::from_handle(cq) }.moderate(count, microseconds);
-        self.or_lost(outcome.or_if("moderate a CQ", Errno::EINVAL, "the count or the period is above the device's limit"))
+        self.or_lost(outcome.or_if(
+            "moderate a CQ",
+            Errno::EINVAL,
+            "the count or the period is above the device's limit",
+        ))
     }
 
     unsafe fn destroy_cq(&self, cq: CqHandle) -> Result<()> {
@@ -283,11 +289,12 @@ unsafe impl Provider for VerbsDevice {
         }
         let mask = max_wr.map_or(0, |_| IBV_SRQ_MAX_WR) | limit.map_or(0, |_| IBV_SRQ_LIMIT);
         let mut c = ibv_srq_attr { max_wr: max_wr.unwrap_or(0), max_sge: 0, srq_limit: limit.unwrap_or(0) };
-        let outcome = status(call!(self.ibv_modify_srq(srq.0 as _, &mut c, mask))).or_because("modify an SRQ", |errno| {
-            let too_small =
-                || (errno == Errno::EINVAL).then(|| "its depth must cover its limit and its receives".into());
-            explain::srq(&self.attr, max_wr.unwrap_or(0), 0, errno).or_else(too_small)
-        });
+        let outcome =
+            status(call!(self.ibv_modify_srq(srq.0 as _, &mut c, mask))).or_because("modify an SRQ", |errno| {
+                let too_small =
+                    || (errno == Errno::EINVAL).then(|| "its depth must cover its limit and its receives".into());
+                explain::srq(&self.attr, max_wr.unwrap_or(0), 0, errno).or_else(too_small)
+            });
         self.or_lost(outcome)
     }
 
@@ -298,7 +305,11 @@ unsafe impl Provider for VerbsDevice {
     }
 
     unsafe fn destroy_srq(&self, srq: SrqHandle) -> Result<()> {
-        self.destroyed(status(call!(self.ibv_destroy_srq(srq.0 as _)))).or_if("destroy an SRQ", Errno::EBUSY, "a QP still uses it")
+        self.destroyed(status(call!(self.ibv_destroy_srq(srq.0 as _)))).or_if(
+            "destroy an SRQ",
+            Errno::EBUSY,
+            "a QP still uses it",
+        )
     }
 
     #[inline]
@@ -332,7 +343,8 @@ unsafe impl Provider for VerbsDevice {
     }
 
     unsafe fn detach_mcast(&self, qp: QpHandle, group: Gid, lid: u16) -> Result<()> {
-        let outcome = self.destroyed(status(call!(self.ibv_detach_mcast(QueuePair::from_handle(qp).raw, &group.into(), lid))));
+        let outcome =
+            self.destroyed(status(call!(self.ibv_detach_mcast(QueuePair::from_handle(qp).raw, &group.into(), lid))));
         outcome.or_if(&format!("detach from {group}"), Errno::EINVAL, "the QP is not attached to it")
     }
 

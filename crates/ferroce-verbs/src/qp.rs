@@ -6,13 +6,15 @@ use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use ferroce_abi::*;
-use ferroce_provider::{Capabilities, CqHandle, Errno, Operations, QpAttr, QpCaps, QpHandle, QpInit, QpState, QpType, Result};
+use ferroce_provider::{
+    Capabilities, CqHandle, Errno, Operations, QpAttr, QpCaps, QpHandle, QpInit, QpState, QpType, Result,
+};
 
 use crate::cq::Cq;
 use crate::device::{Driver, VerbsDevice};
+use crate::sys::{Explain, Outcome, context_pointer, created, driver_op, lock, status};
 use crate::thread_domain::ThreadDomain;
 use crate::{explain, mlx5};
-use crate::sys::{Explain, Outcome, context_pointer, created, driver_op, lock, status};
 
 /// What a [`QpHandle`] points to.
 pub(crate) struct QueuePair {

@@ -208,6 +208,13 @@ pub mod raw {
     pub use ferroce_provider::*;
 }
 
+/// Typed values for the soft device's options in [`DeviceBuilder`], which takes text as well.
+#[cfg(feature = "soft")]
+pub mod soft {
+    pub use crate::device::typed::{Fault, Like, Link, Moment, Setting};
+}
+
+#[cfg(feature = "soft")]
 #[doc(inline)]
 pub use ferroce_transport as transport;
 
@@ -246,6 +253,7 @@ pub use usage::{Latency, Usage};
 /// assert!(findings.iter().any(|finding| finding.kind == "failed-request"));
 /// # Ok(()) }).unwrap();
 /// ```
+#[cfg(feature = "soft")]
 pub fn take_findings(wanted: impl FnMut(&Finding) -> bool) -> Vec<Finding> {
     ferroce_soft::findings::take(wanted)
 }

@@ -6,18 +6,7 @@ use crate::device::Context;
 use crate::{Device, Result, raw};
 
 /// A protection domain: QPs use, and serve to their peers, only the memory of their own. Clones are the same domain.
-///
-/// ```
-/// use ferroce::QpOptions;
-///
-/// # include!(concat!(env!("CARGO_MANIFEST_DIR"), "/doc/device.rs"))(|device, pd, cq, timeout| {
-/// let pd = device.alloc_pd()?;
-/// let mut qp = pd.rc_qp(&cq, &QpOptions::new())?;
-/// qp.recv(pd.alloc(4096)?, 1)?; // memory and QP of one domain
-/// assert_eq!(pd.device().name(), device.name());
-/// assert_eq!(qp.pd().as_raw(), pd.as_raw());
-/// # Ok(()) }).unwrap();
-/// ```
+#[doc(alias("ibv_pd", "ProtectionDomain"))]
 #[derive(Clone)]
 pub struct Pd(Arc<Domain>);
 
@@ -37,13 +26,7 @@ crate::debug_as!(Pd, |pd| { device: pd.device().name() });
 
 impl Device {
     /// Makes a protection domain.
-    ///
-    /// ```
-    /// # include!(concat!(env!("CARGO_MANIFEST_DIR"), "/doc/device.rs"))(|device, pd, cq, timeout| {
-    /// let pd = device.alloc_pd()?;
-    /// assert_eq!(pd.alloc(4096)?.len(), 4096);
-    /// # Ok(()) }).unwrap();
-    /// ```
+    #[doc(alias = "ibv_alloc_pd")]
     pub fn alloc_pd(&self) -> Result<Pd> {
         Pd::new(self)
     }

@@ -59,6 +59,7 @@ crate::debug_as!(Srq, |srq| { id: srq.0.id });
 
 impl Pd {
     /// Makes a shared receive queue for `depth` receives of up to `max_sge` pieces each.
+    #[doc(alias = "ibv_create_srq")]
     pub fn srq(&self, depth: u32, max_sge: u32) -> Result<Srq> {
         Srq::new(self, depth, max_sge)
     }
@@ -94,6 +95,7 @@ impl Srq {
     }
 
     /// As [`Qp::recv`](crate::Qp::recv), for whichever QP gets a message first.
+    #[doc(alias = "ibv_post_srq_recv")]
     pub fn recv(&self, local: impl Into<Local>, id: u64) -> Result<(), Refused> {
         let mut receive = [(local.into(), id)];
         self.recv_chunk(&mut receive, &mut 0).map_err(|error| {
@@ -139,6 +141,7 @@ impl Srq {
 
     /// Asks for one [`SrqLimitReached`](crate::EventKind::SrqLimitReached) event, when fewer than `limit` receives
     /// are left.
+    #[doc(alias = "ibv_modify_srq")]
     pub fn arm_limit(&self, limit: u32) -> Result<()> {
         self.modify(None, Some(limit))
     }
@@ -154,6 +157,7 @@ impl Srq {
     }
 
     /// Its sizes, and the limit that is armed.
+    #[doc(alias = "ibv_query_srq")]
     pub fn query(&self) -> Result<SrqAttr> {
         // SAFETY: the handle is live.
         Ok(unsafe { self.0.pd.provider().query_srq(self.0.handle) }?)

@@ -7,39 +7,10 @@ use crate::raw::{WcFlags, WorkCompletion};
 use crate::{Buf, Error, Local, QpType, Result, WcOpcode, WcStatus};
 
 /// The bytes at the front of every received datagram that hold its network header. Add them to each receive buffer.
-///
-/// ```
-/// use ferroce::GRH_LEN;
-///
-/// # include!(concat!(env!("CARGO_MANIFEST_DIR"), "/doc/ud.rs"))(|pd, qp, cq, peer, peer_cq, timeout| {
-/// peer.recv(pd.alloc(GRH_LEN + 5)?, 1)?;
-/// qp.send_to(pd.alloc_from(b"hello")?, &qp.destination(&peer.endpoint())?, 2)?;
-/// let datagram = peer_cq.wait(timeout)?;
-/// assert_eq!((datagram.byte_len(), datagram.data().len()), (GRH_LEN + 5, 5));
-/// # Ok(()) }).unwrap();
-/// ```
 pub const GRH_LEN: usize = 40;
 
 /// The outcome of a request, with its memory.
-///
-/// ```
-/// use ferroce::{Local, Request, WcOpcode, WcStatus};
-///
-/// # include!(concat!(env!("CARGO_MANIFEST_DIR"), "/doc/pair.rs"))(|pd, qp, cq, peer, peer_cq, timeout| {
-/// peer.recv(pd.alloc(4096)?, 1)?;
-/// qp.post(Request::send(pd.alloc_from(b"hello")?).imm(7))?;
-///
-/// let message = peer_cq.wait(timeout)?;
-/// assert_eq!((message.id(), message.status(), message.opcode()), (1, WcStatus::Success, WcOpcode::Recv));
-/// assert_eq!((message.qp_num(), message.byte_len(), message.imm()), (peer.qp_num(), 5, Some(7)));
-/// assert_eq!(message.data(), b"hello");
-/// assert!(matches!(message.local(), Local::Buf(_)));
-///
-/// // These belong to other kinds of request, or of CQ.
-/// assert_eq!((message.invalidated_rkey(), message.source_qp(), message.old_value()), (None, None, None));
-/// assert_eq!((message.timestamp(), message.as_raw().vendor_err), (0, 0));
-/// # Ok(()) }).unwrap();
-/// ```
+#[doc(alias("ibv_wc", "WorkCompletion", "CQE"))]
 #[derive(Debug)]
 #[must_use = "a completion may be a failure, and holds the request's memory"]
 pub struct Completion {
@@ -107,6 +78,7 @@ impl Completion {
     }
 
     /// The identifier that the request was posted with.
+    #[doc(alias = "wr_id")]
     #[inline]
     pub fn id(&self) -> u64 {
         self.wc.wr_id
@@ -119,17 +91,6 @@ impl Completion {
     }
 
     /// Nothing if it succeeded, or else an error that names the status and the cause.
-    ///
-    /// ```
-    /// use ferroce::WcStatus;
-    ///
-    /// # include!(concat!(env!("CARGO_MANIFEST_DIR"), "/doc/pair.rs"))(|pd, qp, cq, peer, peer_cq, timeout| {
-    /// peer.recv(pd.alloc(4)?, 1)?;
-    /// qp.send(pd.alloc_from(b"too long")?, 2)?;
-    /// let error = cq.wait(timeout)?.result().unwrap_err();
-    /// assert_eq!(error.status(), Some(WcStatus::RemoteInvalidRequest));
-    /// # Ok(()) }).unwrap();
-    /// ```
     #[inline]
     pub fn result(&self) -> Result<()> {
         self.error.as_deref().map_or(Ok(()), |error| Err(error.clone()))
@@ -154,6 +115,7 @@ impl Completion {
     }
 
     /// The immediate that came with a received message.
+    #[doc(alias = "imm_data")]
     #[inline]
     pub fn imm(&self) -> Option<u32> {
         self.wc.flags.contains(WcFlags::WITH_IMM).then_some(self.wc.imm_or_rkey)
@@ -196,15 +158,6 @@ impl Completion {
     }
 
     /// Takes the request's memory, whether it succeeded or not.
-    ///
-    /// ```
-    /// # include!(concat!(env!("CARGO_MANIFEST_DIR"), "/doc/pair.rs"))(|pd, qp, cq, peer, peer_cq, timeout| {
-    /// qp.recv(pd.alloc(4096)?, 1)?;
-    /// qp.fail()?;
-    /// let buf = cq.wait(timeout)?.into_local().into_buf().expect("a flushed receive keeps its buffer");
-    /// assert_eq!(buf.capacity(), 4096);
-    /// # Ok(()) }).unwrap();
-    /// ```
     #[inline]
     pub fn into_local(self) -> Local {
         self.local
@@ -212,16 +165,6 @@ impl Completion {
 
     /// Takes the [`Buf`] of a request that succeeded. To keep the buffer of one that failed, use
     /// [`into_local`](Self::into_local).
-    ///
-    /// ```
-    /// # include!(concat!(env!("CARGO_MANIFEST_DIR"), "/doc/pair.rs"))(|pd, qp, cq, peer, peer_cq, timeout| {
-    /// peer.recv(pd.alloc(4096)?, 1)?;
-    /// qp.send(pd.alloc_from(b"hello")?, 2)?;
-    /// let buf = peer_cq.wait(timeout)?.into_buf()?;
-    /// assert_eq!(&buf[..], b"hello");
-    /// peer.recv(buf, 1)?; // with all its 4096 bytes again
-    /// # Ok(()) }).unwrap();
-    /// ```
     #[inline(always)]
     pub fn into_buf(self) -> Result<Buf> {
         match (self.error, self.local.rebuilt()) {

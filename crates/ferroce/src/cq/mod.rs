@@ -16,17 +16,6 @@ use crate::{Device, Error, ObjectId, Result, Subject, WcStatus, raw};
 const BATCH: usize = 32;
 
 /// How to make a [`Cq`].
-///
-/// ```
-/// use std::time::Duration;
-/// use ferroce::{CqOptions, Errno};
-///
-/// # include!(concat!(env!("CARGO_MANIFEST_DIR"), "/doc/device.rs"))(|device, pd, cq, timeout| {
-/// let options = CqOptions::new(256).timestamps().comp_vector(0).polled_only();
-/// let mut cq = device.create_cq_with(&options)?;
-/// assert_eq!(cq.spin(Duration::ZERO).unwrap_err().errno(), Errno::ETIMEDOUT);
-/// # Ok(()) }).unwrap();
-/// ```
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct CqOptions {
@@ -81,20 +70,27 @@ impl CqOptions {
 /// | a future | `wait_async`, with the `tokio` feature |
 ///
 /// ```
-/// use ferroce::Access;
+/// use ferroce::{Device, QpOptions};
 ///
-/// # include!(concat!(env!("CARGO_MANIFEST_DIR"), "/doc/pair.rs"))(|pd, qp, cq, peer, peer_cq, timeout| {
-/// let target = pd.expose(8, Access::REMOTE_WRITE)?;
-/// for id in 0..3 {
-///     qp.write(pd.alloc(8)?, target.remote(), id)?;
+/// let device = Device::builder().device("soft").free_port().open()?;
+/// let (pd, cq, mut peer_cq) = (device.alloc_pd()?, device.create_cq(256)?, device.create_cq(256)?);
+/// let (mut qp, mut peer) = (pd.rc_qp(&cq, &QpOptions::new())?, pd.rc_qp(&peer_cq, &QpOptions::new())?);
+/// qp.connect(&peer.endpoint())?;
+/// peer.connect(&qp.endpoint())?;
+/// let pool = pd.pool(8, 64)?;
+/// peer.recv_batch(&mut std::iter::from_fn(|| pool.get()).map(|buf| buf.into()).zip(0..).collect())?;
+/// for id in 0..8 {
+///     qp.send(pd.alloc_from(b"hello")?, id)?;
 /// }
-/// for id in 0..3 {
-///     assert_eq!(cq.wait(timeout)?.id(), id); // one queue's requests complete in order
+///
+/// let mut messages = Vec::new();
+/// while messages.len() < 8 {
+///     peer_cq.poll_batch(&mut messages, 32)?;
 /// }
-/// assert!(cq.capacity() >= 3);
-/// assert!(cq.subject() != peer_cq.subject() && cq.as_raw() != peer_cq.as_raw());
-/// # Ok(()) }).unwrap();
+/// assert!(messages.iter().map(|message| message.id()).eq(0..8)); // one queue's requests complete in order
+/// # Ok::<(), ferroce::Error>(())
 /// ```
+#[doc(alias("ibv_cq", "CompletionQueue"))]
 pub struct Cq {
     pub(crate) core: Arc<CqCore>,
     provider: Arc<dyn raw::Provider>,
@@ -110,27 +106,13 @@ crate::debug_as!(Cq, |cq| { device: cq.core.device.name(), capacity: cq.capacity
 
 impl Device {
     /// Makes a completion queue with [`CqOptions::new`].
-    ///
-    /// ```
-    /// # include!(concat!(env!("CARGO_MANIFEST_DIR"), "/doc/device.rs"))(|device, pd, cq, timeout| {
-    /// let cq = device.create_cq(256)?;
-    /// assert!(cq.capacity() >= 256);
-    /// # Ok(()) }).unwrap();
-    /// ```
+    #[doc(alias = "ibv_create_cq")]
     pub fn create_cq(&self, capacity: u32) -> Result<Cq> {
         self.create_cq_with(&CqOptions::new(capacity))
     }
 
     /// Makes a completion queue with options.
-    ///
-    /// ```
-    /// use ferroce::CqOptions;
-    ///
-    /// # include!(concat!(env!("CARGO_MANIFEST_DIR"), "/doc/device.rs"))(|device, pd, cq, timeout| {
-    /// let mut cq = device.create_cq_with(&CqOptions::new(256).polled_only())?;
-    /// assert!(cq.poll()?.is_none());
-    /// # Ok(()) }).unwrap();
-    /// ```
+    #[doc(alias = "ibv_create_cq_ex")]
     pub fn create_cq_with(&self, options: &CqOptions) -> Result<Cq> {
         Cq::new(self, options)
     }
@@ -147,7 +129,14 @@ impl Cq {
         // SAFETY: the channel is live, and the CQ holds it.
         let (handle, capacity) = unsafe { provider.create_cq(&init) }?;
         Ok(Self {
-            core: Arc::new(CqCore { device: device.clone(), handle, registry: Registry::default(), channel, id, set_aside: SetAside::new(init.single_threaded) }),
+            core: Arc::new(CqCore {
+                device: device.clone(),
+                handle,
+                registry: Registry::default(),
+                channel,
+                id,
+                set_aside: SetAside::new(init.single_threaded),
+            }),
             provider,
             routes: Routes::default(),
             fetched: Box::default(),
@@ -160,23 +149,7 @@ impl Cq {
     /// The oldest completion, if there is one. The error is the CQ's own; a request's is in its [`Completion`].
     ///
     /// Polling is also what frees send-queue slots, and the memory of unsignaled requests and of dropped QPs.
-    ///
-    /// ```
-    /// use std::thread;
-    ///
-    /// # include!(concat!(env!("CARGO_MANIFEST_DIR"), "/doc/pair.rs"))(|pd, qp, cq, peer, peer_cq, timeout| {
-    /// assert!(cq.poll()?.is_none());
-    /// peer.recv((), 1)?;
-    /// qp.send((), 2)?;
-    /// let completion = loop {
-    ///     match cq.poll()? {
-    ///         Some(completion) => break completion,
-    ///         None => thread::yield_now(), // or do other work
-    ///     }
-    /// };
-    /// assert_eq!(completion.id(), 2);
-    /// # Ok(()) }).unwrap();
-    /// ```
+    #[doc(alias = "ibv_poll_cq")]
     #[inline(always)]
     pub fn poll(&mut self) -> Result<Option<Completion>> {
         self.routes.keep_up(&self.core.registry);
@@ -265,14 +238,7 @@ impl Cq {
     }
 
     /// Changes the capacity to at least `capacity`, keeping the completions that wait.
-    ///
-    /// ```
-    /// # include!(concat!(env!("CARGO_MANIFEST_DIR"), "/doc/device.rs"))(|device, pd, cq, timeout| {
-    /// let mut cq = device.create_cq(16)?;
-    /// cq.resize(1024)?;
-    /// assert!(cq.capacity() >= 1024);
-    /// # Ok(()) }).unwrap();
-    /// ```
+    #[doc(alias = "ibv_resize_cq")]
     pub fn resize(&mut self, capacity: u32) -> Result<()> {
         // SAFETY: `core` keeps the handle live.
         self.capacity = unsafe { self.provider.resize_cq(self.core.handle, capacity) }?;

@@ -49,7 +49,8 @@ pub(super) fn choose(
 ) -> Result<Choice> {
     let soft = |name: &str, because| Ok(Choice { kind: DeviceKind::Soft, name: name.to_owned(), port: 1, because });
     if wish == Wish::Soft {
-        return soft(&soft_names[0], None);
+        let absent = || Error::new(Errno::ENODEV, "this program was built without ferroce's `soft` feature");
+        return soft(soft_names.first().ok_or_else(absent)?, None);
     }
     let hardware = match hardware() {
         // What could not be listed may have the very name that was asked for.
@@ -59,7 +60,7 @@ pub(super) fn choose(
     let Wish::Named(name, port) = wish else {
         return match hardware {
             Ok(devices) => first_working(&devices),
-            Err(none) if wish == Wish::Auto => soft(&soft_names[0], Some(none.to_string())),
+            Err(none) if wish == Wish::Auto && !soft_names.is_empty() => soft(&soft_names[0], Some(none.to_string())),
             Err(error) => Err(with_hint(&open_error(error))),
         };
     };
@@ -120,7 +121,11 @@ fn no_such_port(name: &str, port: u8, ports: usize) -> Error {
 }
 
 fn with_hint(error: &Error) -> Error {
-    Error::new(error.errno(), format!("{}; {HINT}", error.reason()))
+    if cfg!(feature = "soft") {
+        Error::new(error.errno(), format!("{}; {HINT}", error.reason()))
+    } else {
+        error.clone()
+    }
 }
 
 #[cfg(test)]
@@ -183,6 +188,12 @@ mod tests {
         fails(pick("mlx5_1:x", host()), Errno::EINVAL, &["mlx5_0:1"]);
         fails(pick("mlx5_0", host()), Errno::ENETDOWN, &["DOWN"]);
         fails(pick("mlx5_9", host()), Errno::ENODEV, &["mlx5_9", "mlx5_0, mlx5_1, ferroce0"]);
+    }
+
+    #[test]
+    fn a_build_without_the_soft_device_never_chooses_it() {
+        let refusal = |wish| choose(wish, &[], || Err(OpenError::NoDevice)).unwrap_err().to_string();
+        assert!(refusal(Wish::Auto).contains("no RDMA device") && refusal(Wish::Soft).contains("`soft` feature"));
     }
 
     #[test]

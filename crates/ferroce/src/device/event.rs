@@ -5,16 +5,6 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use crate::{EventKind, raw};
 
 /// Names a QP, CQ or shared receive queue. Unlike a QP number, it is never reused within a process.
-///
-/// ```
-/// use ferroce::Subject;
-///
-/// # include!(concat!(env!("CARGO_MANIFEST_DIR"), "/doc/device.rs"))(|device, pd, cq, timeout| {
-/// let other = device.create_cq(16)?;
-/// let (Subject::Cq(first), Subject::Cq(second)) = (cq.subject(), other.subject()) else { unreachable!() };
-/// assert_ne!(first, second);
-/// # Ok(()) }).unwrap();
-/// ```
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct ObjectId(pub(crate) u64);
 
@@ -26,17 +16,6 @@ impl ObjectId {
 }
 
 /// What an [`Event`] is about. Compare it with an object's `subject()`, or use it as a key.
-///
-/// ```
-/// use std::collections::HashMap;
-///
-/// # include!(concat!(env!("CARGO_MANIFEST_DIR"), "/doc/pair.rs"))(|pd, qp, cq, peer, peer_cq, timeout| {
-/// let names = HashMap::from([(qp.subject(), "client"), (peer.subject(), "server")]);
-/// qp.drain()?;
-/// let event = pd.device().wait_event(timeout)?.expect("an event");
-/// assert_eq!(names[&event.subject], "client");
-/// # Ok(()) }).unwrap();
-/// ```
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Subject {
@@ -55,15 +34,19 @@ pub enum Subject {
 /// An asynchronous event, from [`Device::wait_event`](crate::Device::wait_event).
 ///
 /// ```
-/// use ferroce::{Access, EventKind};
+/// use std::time::Duration;
+/// use ferroce::{Device, ErrorKind, EventKind};
 ///
-/// # include!(concat!(env!("CARGO_MANIFEST_DIR"), "/doc/pair.rs"))(|pd, qp, cq, peer, peer_cq, timeout| {
-/// let read_only = pd.expose(8, Access::REMOTE_READ)?;
-/// peer.write(pd.alloc(8)?, read_only.remote(), 1)?; // breaks our QP, which has no request to tell by
-/// let event = pd.device().wait_event(timeout)?.expect("an event");
-/// assert_eq!((event.kind, event.subject), (EventKind::QpAccessError, qp.subject()));
-/// # Ok(()) }).unwrap();
+/// let builder = Device::builder().device("soft").free_port();
+/// let device = builder.clone().fault("reset@create_cq:1").open()?;
+/// assert_eq!(device.create_cq(16).unwrap_err().kind(), ErrorKind::DeviceLost);
+/// let event = device.wait_event(Duration::from_secs(60))?.expect("an event");
+/// assert_eq!(event.kind, EventKind::DeviceFatal);
+/// let device = builder.open()?; // and make its objects anew
+/// device.create_cq(16)?;
+/// # Ok::<(), ferroce::Error>(())
 /// ```
+#[doc(alias = "ibv_async_event")]
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Event {

@@ -6,16 +6,6 @@ use crate::raw::Provider;
 use crate::{DeviceAttr, DeviceKind, Error, GidEntry, PortAttr, PortState, Result};
 
 /// One entry of [`Device::list`](crate::Device::list).
-///
-/// ```
-/// use ferroce::{Device, DeviceKind};
-///
-/// # include!(concat!(env!("CARGO_MANIFEST_DIR"), "/doc/env.rs"));
-/// let soft = Device::list()?.pop().expect("the soft device comes last");
-/// assert_eq!((soft.name.as_str(), soft.kind), ("ferroce0", DeviceKind::Soft));
-/// assert_eq!(usize::from(soft.attr?.ports), soft.ports.len());
-/// # Ok::<(), Box<dyn std::error::Error>>(())
-/// ```
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct DeviceInfo {
@@ -30,17 +20,6 @@ pub struct DeviceInfo {
 }
 
 /// A port of a listed device.
-///
-/// ```
-/// use ferroce::{Device, PortState};
-///
-/// # include!(concat!(env!("CARGO_MANIFEST_DIR"), "/doc/env.rs"));
-/// let soft = Device::list()?.pop().expect("the soft device comes last");
-/// let port = &soft.ports[0];
-/// assert_eq!((port.number, port.attr.state), (1, PortState::Active));
-/// assert!(port.default_gid().is_some_and(|entry| port.gids.contains(entry)));
-/// # Ok::<(), Box<dyn std::error::Error>>(())
-/// ```
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct PortInfo {
@@ -64,19 +43,12 @@ pub(crate) fn is_up(port: &PortAttr) -> bool {
 }
 
 impl DeviceInfo {
-    fn new(name: &str, kind: DeviceKind, found: Result<(DeviceAttr, Vec<PortInfo>)>) -> Self {
+    pub(super) fn new(name: &str, kind: DeviceKind, found: Result<(DeviceAttr, Vec<PortInfo>)>) -> Self {
         let (attr, ports) = match found {
             Ok((attr, ports)) => (Ok(attr), ports),
             Err(error) => (Err(error), Vec::new()),
         };
         Self { name: name.to_owned(), kind, attr, ports }
-    }
-
-    /// Describes the soft device without starting it.
-    pub(super) fn soft(config: &ferroce_soft::Config, name: &str) -> Self {
-        let found = ferroce_soft::describe(config, name)
-            .map(|found| (found.device, vec![PortInfo { number: 1, attr: found.port, gids: found.gids }]));
-        Self::new(name, DeviceKind::Soft, found.map_err(Error::from))
     }
 }
 

@@ -13,6 +13,8 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 pub use builder::DeviceBuilder;
+#[cfg(feature = "soft")]
+pub(crate) use builder::typed;
 pub use event::{Event, ObjectId, Subject};
 pub(crate) use info::is_up;
 pub use info::{DeviceInfo, PortInfo};
@@ -22,15 +24,6 @@ use crate::waiting::{Deadline, mio_source, no_descriptor};
 use crate::{Counters, DeviceAttr, GidEntry, PortAttr, Result, Usage, raw};
 
 /// What is behind a [`Device`].
-///
-/// ```
-/// use ferroce::{Device, DeviceKind};
-///
-/// # include!(concat!(env!("CARGO_MANIFEST_DIR"), "/doc/env.rs"));
-/// let device = Device::open("soft")?;
-/// assert_eq!(device.kind(), DeviceKind::Soft);
-/// # Ok::<(), Box<dyn std::error::Error>>(())
-/// ```
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum DeviceKind {
@@ -86,15 +79,17 @@ impl Drop for Context {
 /// not use it: registered memory is not mapped in the child.
 ///
 /// ```
-/// use ferroce::Device;
+/// use ferroce::{Device, PortState};
 ///
-/// # include!(concat!(env!("CARGO_MANIFEST_DIR"), "/doc/env.rs"));
-/// let device = Device::open_default()?;
-/// println!("using {} ({:?}), because {}", device.name(), device.kind(), device.reason());
-/// assert!((1..=device.attr().ports).contains(&device.port()));
-/// assert_eq!(device.as_raw().query_device()?.name, device.name());
-/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// for info in Device::list()? {
+///     println!("{} ({:?}) has {} ports", info.name, info.kind, info.ports.len());
+/// }
+/// let device = Device::builder().device("soft").free_port().open()?;
+/// println!("using {}, because {}", device.name(), device.reason());
+/// assert_eq!(device.query_port(device.port())?.state, PortState::Active);
+/// # Ok::<(), ferroce::Error>(())
 /// ```
+#[doc(alias = "ibv_context")]
 #[derive(Clone)]
 pub struct Device {
     context: Arc<Context>,
@@ -110,15 +105,6 @@ impl Device {
     /// That is the first hardware port that works. The soft device is chosen only under `ferroce run`, or where the
     /// host has no RDMA device at all: hardware that is down or unusable is an error, so that production never slides
     /// onto software unnoticed. [`kind`](Self::kind) and [`reason`](Self::reason) tell what was chosen.
-    ///
-    /// ```
-    /// use ferroce::{Device, PortState};
-    ///
-    /// # include!(concat!(env!("CARGO_MANIFEST_DIR"), "/doc/env.rs"));
-    /// let device = Device::open_default()?;
-    /// assert_eq!(device.query_port(device.port())?.state, PortState::Active);
-    /// # Ok::<(), Box<dyn std::error::Error>>(())
-    /// ```
     pub fn open_default() -> Result<Self> {
         Self::builder().open()
     }
@@ -132,29 +118,12 @@ impl Device {
     /// | `hardware` | the first hardware port that works |
     /// | `soft` | the soft device |
     /// | `auto` | the best there is |
-    ///
-    /// ```
-    /// use ferroce::Device;
-    ///
-    /// # include!(concat!(env!("CARGO_MANIFEST_DIR"), "/doc/env.rs"));
-    /// assert_eq!(Device::open("soft")?.name(), "ferroce0");
-    /// assert!(Device::open("no-such-device").is_err());
-    /// # Ok::<(), Box<dyn std::error::Error>>(())
-    /// ```
+    #[doc(alias = "ibv_open_device")]
     pub fn open(name: &str) -> Result<Self> {
         Self::builder().device(name).open()
     }
 
     /// Chooses a device and sets the soft device's options.
-    ///
-    /// ```
-    /// use ferroce::{Device, DeviceKind};
-    ///
-    /// # include!(concat!(env!("CARGO_MANIFEST_DIR"), "/doc/env.rs"));
-    /// let lossy = Device::builder().device("soft").fault("loss=1%").seed(7).open()?;
-    /// assert_eq!(lossy.kind(), DeviceKind::Soft);
-    /// # Ok::<(), Box<dyn std::error::Error>>(())
-    /// ```
     pub fn builder() -> DeviceBuilder {
         DeviceBuilder::default()
     }
@@ -162,38 +131,27 @@ impl Device {
     /// Every device that this process could ask for: the hardware, usable or not, and then the soft device.
     ///
     /// A device that cannot be opened, as when libibverbs is missing, has the error as its [`attr`](DeviceInfo::attr).
-    ///
-    /// ```
-    /// use ferroce::Device;
-    ///
-    /// # include!(concat!(env!("CARGO_MANIFEST_DIR"), "/doc/env.rs"));
-    /// let names: Vec<_> = Device::list()?.into_iter().map(|device| device.name).collect();
-    /// assert_eq!(names.last().unwrap(), "ferroce0");
-    /// # Ok::<(), Box<dyn std::error::Error>>(())
-    /// ```
+    #[doc(alias = "ibv_get_device_list")]
     pub fn list() -> Result<Vec<DeviceInfo>> {
         Self::builder().list()
     }
 
     /// Puts the safe API over a provider of your own.
-    ///
-    /// ```
-    /// use std::sync::Arc;
-    /// use ferroce::{Device, DeviceKind};
-    ///
-    /// # include!(concat!(env!("CARGO_MANIFEST_DIR"), "/doc/env.rs"));
-    /// let provider = Arc::clone(Device::open("soft")?.as_raw()); // stands for your own
-    /// let device = Device::from_provider(provider)?;
-    /// assert_eq!(device.kind(), DeviceKind::Custom);
-    /// # Ok::<(), Box<dyn std::error::Error>>(())
-    /// ```
     pub fn from_provider(provider: Arc<dyn raw::Provider>) -> Result<Self> {
         Self::new(provider, DeviceKind::Custom, 1, "the program supplied the provider".into())
     }
 
     fn new(provider: Arc<dyn raw::Provider>, kind: DeviceKind, port: u8, reason: Cow<'_, str>) -> Result<Self> {
         let attr = provider.query_device()?;
-        let context = Context { provider, id: ObjectId::next().0, attr, kind, process: std::process::id(), opened: Instant::now(), meters: Meters::default() };
+        let context = Context {
+            provider,
+            id: ObjectId::next().0,
+            attr,
+            kind,
+            process: std::process::id(),
+            opened: Instant::now(),
+            meters: Meters::default(),
+        };
         Ok(Self { context: Arc::new(context), port, reason: reason.into() })
     }
 
@@ -227,6 +185,7 @@ impl Device {
     }
 
     /// Its identity and limits, its NUMA node among them.
+    #[doc(alias = "ibv_query_device")]
     pub fn attr(&self) -> &DeviceAttr {
         &self.context.attr
     }
@@ -238,45 +197,18 @@ impl Device {
     }
 
     /// The present state of `port`, counted from 1.
-    ///
-    /// ```
-    /// use ferroce::{LinkLayer, PortState};
-    ///
-    /// # include!(concat!(env!("CARGO_MANIFEST_DIR"), "/doc/device.rs"))(|device, pd, cq, timeout| {
-    /// let port = device.query_port(1)?;
-    /// assert_eq!((port.state, port.link_layer), (PortState::Active, LinkLayer::Ethernet));
-    /// # Ok(()) }).unwrap();
-    /// ```
+    #[doc(alias = "ibv_query_port")]
     pub fn query_port(&self, port: u8) -> Result<PortAttr> {
         Ok(self.as_raw().query_port(port)?)
     }
 
     /// The filled entries of `port`'s GID table, as it is now.
-    ///
-    /// ```
-    /// use ferroce::GidType;
-    ///
-    /// # include!(concat!(env!("CARGO_MANIFEST_DIR"), "/doc/device.rs"))(|device, pd, cq, timeout| {
-    /// let gids = device.gids(1)?;
-    /// assert!(gids.iter().any(|entry| entry.gid_type == GidType::RoceV2 && entry.gid.to_ip().is_ipv4()));
-    /// # Ok(()) }).unwrap();
-    /// ```
+    #[doc(alias("ibv_query_gid", "ibv_query_gid_table"))]
     pub fn gids(&self, port: u8) -> Result<Vec<GidEntry>> {
         Ok(self.as_raw().query_gids(port)?)
     }
 
     /// Its packet counts, those of dropped QPs included.
-    ///
-    /// ```
-    /// use ferroce::Access;
-    ///
-    /// # include!(concat!(env!("CARGO_MANIFEST_DIR"), "/doc/pair.rs"))(|pd, qp, cq, peer, peer_cq, timeout| {
-    /// let target = pd.expose(8, Access::REMOTE_WRITE)?;
-    /// qp.write(pd.alloc(8)?, target.remote(), 1)?;
-    /// cq.wait(timeout)?.result()?;
-    /// assert_eq!(pd.device().counters()?.rx_write_requests, 1);
-    /// # Ok(()) }).unwrap();
-    /// ```
     pub fn counters(&self) -> Result<Counters> {
         Ok(self.as_raw().counters()?)
     }
@@ -287,17 +219,7 @@ impl Device {
     }
 
     /// The next asynchronous event, or `None` if none comes in time. A timeout of `None` waits for ever.
-    ///
-    /// ```
-    /// use std::time::Duration;
-    /// use ferroce::EventKind;
-    ///
-    /// # include!(concat!(env!("CARGO_MANIFEST_DIR"), "/doc/pair.rs"))(|pd, qp, cq, peer, peer_cq, timeout| {
-    /// assert_eq!(pd.device().wait_event(Duration::ZERO)?, None);
-    /// qp.drain()?;
-    /// assert_eq!(pd.device().wait_event(timeout)?.map(|event| event.kind), Some(EventKind::SqDrained));
-    /// # Ok(()) }).unwrap();
-    /// ```
+    #[doc(alias = "ibv_get_async_event")]
     pub fn wait_event(&self, timeout: impl Into<Option<Duration>>) -> Result<Option<Event>> {
         let event =
             Deadline::after(self.as_raw(), timeout.into()).wait(|timeout| self.as_raw().get_async_event(timeout))?;
@@ -305,16 +227,6 @@ impl Device {
     }
 
     /// The next asynchronous event. Dropping the future loses nothing.
-    ///
-    /// ```
-    /// use ferroce::EventKind;
-    ///
-    /// # include!(concat!(env!("CARGO_MANIFEST_DIR"), "/doc/pair.rs"))(|pd, qp, cq, peer, peer_cq, timeout| {
-    /// # tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(async {
-    /// qp.drain()?;
-    /// assert_eq!(pd.device().wait_event_async().await?.kind, EventKind::SqDrained);
-    /// # Ok(()) }) }).unwrap();
-    /// ```
     #[cfg(feature = "tokio")]
     pub async fn wait_event_async(&self) -> Result<Event> {
         use std::os::fd::{AsRawFd, BorrowedFd};

@@ -47,7 +47,9 @@ impl ErrorState {
     /// Records why the program is failing the QP or, with `None`, that the QP has recovered.
     pub(crate) fn set_cause(&self, cause: Option<&str>) {
         let mut inner = lock(&self.inner);
-        inner.cause = cause.map(|cause| inner.cause.take().unwrap_or_else(|| Error::of_kind(ErrorKind::Flushed, Errno::EIO, cause.to_owned())));
+        inner.cause = cause.map(|cause| {
+            inner.cause.take().unwrap_or_else(|| Error::of_kind(ErrorKind::Flushed, Errno::EIO, cause.to_owned()))
+        });
     }
 
     /// The provider's account of the QP's failure, or else the first that was polled.
@@ -71,10 +73,12 @@ impl ErrorState {
         let failure = self.query(inner);
         let reason = failure.as_ref().map(|failure| describe(failure, None)).or_else(|| self.sentence(inner))?;
         let polled = inner.cause.as_ref();
-        Some(match failure.and_then(|failure| failure.send).map(|send| send.status).or(polled.and_then(Error::status)) {
-            Some(status) => Error::completion(status, 0, reason),
-            None => Error::of_kind(polled.map_or(ErrorKind::RequestFailed, Error::kind), Errno::EIO, reason),
-        })
+        Some(
+            match failure.and_then(|failure| failure.send).map(|send| send.status).or(polled.and_then(Error::status)) {
+                Some(status) => Error::completion(status, 0, reason),
+                None => Error::of_kind(polled.map_or(ErrorKind::RequestFailed, Error::kind), Errno::EIO, reason),
+            },
+        )
     }
 
     /// The error for a failed completion whose `wr_id` and `opcode` are already the program's.
@@ -89,7 +93,9 @@ impl ErrorState {
             format!("{request} was flushed: {}", cause.as_ref().map_or(unknown, Error::reason))
         } else {
             match self.query(&inner) {
-                Some(failure) if is_due_to(wc, &failure) => return inner.cause.insert(failed(describe(&failure, Some(wc)))).clone(),
+                Some(failure) if is_due_to(wc, &failure) => {
+                    return inner.cause.insert(failed(describe(&failure, Some(wc)))).clone();
+                }
                 failure => {
                     let why = failure.is_none().then(|| self.sentence(&inner)).flatten();
                     let why = why.as_deref().unwrap_or(likely_cause(wc));

@@ -60,7 +60,9 @@ impl Slot {
 
 /// What else a request needs kept.
 pub(crate) enum Keep {
-    Path { _handle: std::sync::Arc<AddressHandle> },
+    Path {
+        _handle: std::sync::Arc<AddressHandle>,
+    },
     Window(Binding),
     /// When it was posted, in nanoseconds, since its latency is measured.
     Start(u64),
@@ -69,6 +71,7 @@ pub(crate) enum Keep {
 /// An empty `Vec` for a queue's `len` slots, whose number is the program's choice and may be too large.
 pub(crate) fn room_for<T>(len: usize) -> crate::Result<Vec<T>> {
     let mut slots = Vec::new();
-    let refusal = |_| crate::error::constant_error!(ENOMEM, "memory has run out; make smaller queues, or raise `ulimit -v`");
+    let refusal =
+        |_| crate::error::constant_error!(ENOMEM, "memory has run out; make smaller queues, or raise `ulimit -v`");
     slots.try_reserve_exact(len).map(|()| slots).map_err(refusal)
 }

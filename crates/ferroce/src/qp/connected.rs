@@ -8,18 +8,6 @@ impl<T: Connected> Qp<T> {
     ///
     /// The path MTU and the read depths are the lesser of the two ends'. Nothing is sent, so tell the peer by other
     /// means that you are ready, or rely on an RC QP's retries, which last half a second by default.
-    ///
-    /// ```
-    /// use ferroce::{Mtu, QpOptions, QpState};
-    ///
-    /// # include!(concat!(env!("CARGO_MANIFEST_DIR"), "/doc/device.rs"))(|device, pd, cq, timeout| {
-    /// let mut qp = pd.rc_qp(&cq, &QpOptions::new())?;
-    /// let mut peer = pd.rc_qp(&cq, &QpOptions::new().mtu(Mtu::Mtu512))?;
-    /// qp.connect(&peer.endpoint())?;
-    /// peer.connect(&qp.endpoint())?;
-    /// assert_eq!((qp.state()?, qp.query()?.path_mtu), (QpState::Rts, Some(Mtu::Mtu512)));
-    /// # Ok(()) }).unwrap();
-    /// ```
     pub fn connect(&mut self, peer: &Endpoint) -> Result<()> {
         self.check_unconnected()?;
         self.origin().connection(peer)?.iter().try_for_each(|attr| self.modify(attr))?;
@@ -36,32 +24,12 @@ impl<T: Connected> Qp<T> {
     }
 
     /// Posts [`Request::send`].
-    ///
-    /// ```
-    /// # include!(concat!(env!("CARGO_MANIFEST_DIR"), "/doc/pair.rs"))(|pd, qp, cq, peer, peer_cq, timeout| {
-    /// peer.recv(pd.alloc(4096)?, 1)?;
-    /// qp.send(pd.alloc_from(b"hello")?, 2)?;
-    /// assert_eq!(peer_cq.wait(timeout)?.data(), b"hello");
-    /// assert_eq!(cq.wait(timeout)?.id(), 2);
-    /// # Ok(()) }).unwrap();
-    /// ```
     #[inline(always)]
     pub fn send(&mut self, local: impl Into<Local>, id: u64) -> Result<(), Refused> {
         self.post(Request::send(local).id(id))
     }
 
     /// Posts [`Request::write`].
-    ///
-    /// ```
-    /// use ferroce::Access;
-    ///
-    /// # include!(concat!(env!("CARGO_MANIFEST_DIR"), "/doc/pair.rs"))(|pd, qp, cq, peer, peer_cq, timeout| {
-    /// let target = pd.expose(4096, Access::REMOTE_WRITE)?; // the peer's
-    /// qp.write(pd.alloc_from(b"hello")?, target.remote(), 1)?;
-    /// cq.wait(timeout)?.result()?;
-    /// assert_eq!(target.to_vec(..5)?, b"hello");
-    /// # Ok(()) }).unwrap();
-    /// ```
     #[inline(always)]
     pub fn write(&mut self, local: impl Into<Local>, remote: RemoteRegion, id: u64) -> Result<(), Refused> {
         self.post(Request::write(local, remote).id(id))
@@ -74,19 +42,27 @@ impl<T: Connected> Qp<T> {
     /// [`Request::local_invalidate`] or the peer's [`Request::invalidate`].
     ///
     /// ```
-    /// use ferroce::{Access, MwType};
+    /// use std::time::Duration;
+    /// use ferroce::{Access, Device, MwType, QpOptions, Request};
     ///
-    /// # include!(concat!(env!("CARGO_MANIFEST_DIR"), "/doc/pair.rs"))(|pd, qp, cq, peer, peer_cq, timeout| {
-    /// let memory = pd.expose(4096, Access::MW_BIND)?;
+    /// let device = Device::builder().device("soft").free_port().open()?;
+    /// let (pd, mut cq, mut peer_cq) = (device.alloc_pd()?, device.create_cq(256)?, device.create_cq(256)?);
+    /// let (mut qp, mut peer) = (pd.rc_qp(&cq, &QpOptions::new())?, pd.rc_qp(&peer_cq, &QpOptions::new())?);
+    /// qp.connect(&peer.endpoint())?;
+    /// peer.connect(&qp.endpoint())?;
+    /// let (memory, mut window) = (pd.expose(4096, Access::MW_BIND)?, pd.window(MwType::Type2)?);
     /// memory.write(64, b"hello")?;
-    /// let mut window = pd.window(MwType::Type2)?;
     /// let remote = qp.bind(&mut window, memory.span(64..69)?, Access::REMOTE_READ, 1)?;
-    /// cq.wait(timeout)?.result()?;
+    /// cq.wait(Duration::from_secs(60))?.result()?;
+    /// qp.recv((), 2)?;
     ///
-    /// peer.read(pd.alloc(5)?, remote, 2)?;
-    /// assert_eq!(peer_cq.wait(timeout)?.data(), b"hello");
-    /// # Ok(()) }).unwrap();
+    /// peer.read(pd.alloc(5)?, remote, 3)?;
+    /// peer.post(Request::send(()).invalidate(remote.rkey).fenced())?; // closes the window again
+    /// assert_eq!(peer_cq.wait(Duration::from_secs(60))?.data(), b"hello");
+    /// assert_eq!(cq.wait(Duration::from_secs(60))?.invalidated_rkey(), Some(remote.rkey));
+    /// # Ok::<(), ferroce::Error>(())
     /// ```
+    #[doc(alias = "ibv_bind_mw")]
     pub fn bind(&mut self, window: &mut Window, span: Span, access: Access, id: u64) -> Result<RemoteRegion> {
         let device_id = self.device_id;
         window.bind(device_id, span, access, |span, bind| Ok(self.post(Request::bind(span, bind).id(id))?))
@@ -95,17 +71,6 @@ impl<T: Connected> Qp<T> {
 
 impl RcQp {
     /// Posts [`Request::read`].
-    ///
-    /// ```
-    /// use ferroce::Access;
-    ///
-    /// # include!(concat!(env!("CARGO_MANIFEST_DIR"), "/doc/pair.rs"))(|pd, qp, cq, peer, peer_cq, timeout| {
-    /// let source = pd.expose(4096, Access::REMOTE_READ)?; // the peer's
-    /// source.write(0, b"hello")?;
-    /// qp.read(pd.alloc(5)?, source.remote(), 1)?;
-    /// assert_eq!(cq.wait(timeout)?.data(), b"hello");
-    /// # Ok(()) }).unwrap();
-    /// ```
     #[inline(always)]
     pub fn read(&mut self, local: impl Into<Local>, remote: RemoteRegion, id: u64) -> Result<(), Refused> {
         self.post(Request::read(local, remote).id(id))

@@ -73,6 +73,7 @@ impl UdQp {
     }
 
     /// The way to the QP that gave `peer`.
+    #[doc(alias = "ibv_create_ah")]
     pub fn destination(&self, peer: &Endpoint) -> Result<Destination> {
         self.endpoint.check_reaches(peer)?;
         self.open(self.origin().path_to(peer)?, peer.qp_num, peer.qkey)
@@ -81,6 +82,7 @@ impl UdQp {
     /// The way back to the sender of a received datagram, assuming that its Q_Key is ours.
     ///
     /// The header must have landed in a [`Buf`](crate::Buf): the receive's only one, or the first of its list.
+    #[doc(alias = "ibv_create_ah_from_wc")]
     pub fn reply_to(&self, datagram: &Completion) -> Result<Destination> {
         datagram.result()?;
         let qp_num = datagram.source_qp().ok_or_else(|| Error::invalid("the completion is not a received datagram"))?;

@@ -9,18 +9,6 @@ const FORMAT: Format<{ Endpoint::LEN }> = Format { name: "an endpoint", tag: *b"
 ///
 /// Send it by any means as [`to_bytes`](Self::to_bytes). For a peer that does not use ferroce, start from
 /// [`new`](Self::new) and set the fields.
-///
-/// ```
-/// use ferroce::{Endpoint, QpOptions};
-///
-/// # include!(concat!(env!("CARGO_MANIFEST_DIR"), "/doc/device.rs"))(|device, pd, cq, timeout| {
-/// let mut qp = pd.rc_qp(&cq, &QpOptions::new())?;
-/// let peer = pd.rc_qp(&cq, &QpOptions::new())?;
-/// let message = peer.endpoint().to_bytes(); // over TCP, say
-/// qp.connect(&Endpoint::from_bytes(&message)?)?;
-/// assert_eq!(qp.query()?.dest_qp_num, Some(peer.qp_num()));
-/// # Ok(()) }).unwrap();
-/// ```
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Endpoint {
@@ -54,30 +42,9 @@ pub struct Endpoint {
 
 impl Endpoint {
     /// The length of [`to_bytes`](Self::to_bytes).
-    ///
-    /// ```
-    /// use std::io::Read;
-    /// use ferroce::Endpoint;
-    ///
-    /// # include!(concat!(env!("CARGO_MANIFEST_DIR"), "/doc/pair.rs"))(|pd, qp, cq, peer, peer_cq, timeout| {
-    /// # let mut stream = &peer.endpoint().to_bytes()[..];
-    /// let mut bytes = [0; Endpoint::LEN];
-    /// stream.read_exact(&mut bytes)?; // from the peer, over TCP, say
-    /// assert_eq!(Endpoint::from_bytes(&bytes)?, peer.endpoint());
-    /// # Ok(()) }).unwrap();
-    /// ```
     pub const LEN: usize = 56;
 
     /// A RoCE v2 endpoint with an MTU of 1024, one READ at a time in each direction, and no bound on inline data.
-    ///
-    /// ```
-    /// use std::net::IpAddr;
-    /// use ferroce::{Endpoint, GidType, Mtu, QpType};
-    ///
-    /// let mut endpoint = Endpoint::new(QpType::Rc, IpAddr::from([10, 0, 0, 2]).into(), 0x11, 0);
-    /// endpoint.mtu = Mtu::Mtu4096;
-    /// assert_eq!(endpoint.gid_type, GidType::RoceV2);
-    /// ```
     pub const fn new(qp_type: QpType, gid: Gid, qp_num: u32, psn: u32) -> Self {
         Self {
             qp_type,
@@ -97,15 +64,6 @@ impl Endpoint {
     }
 
     /// A versioned form that any release of ferroce on any architecture reads.
-    ///
-    /// ```
-    /// use ferroce::Endpoint;
-    ///
-    /// # include!(concat!(env!("CARGO_MANIFEST_DIR"), "/doc/pair.rs"))(|pd, qp, cq, peer, peer_cq, timeout| {
-    /// let bytes: [u8; Endpoint::LEN] = qp.endpoint().to_bytes();
-    /// assert_eq!(Endpoint::from_bytes(&bytes)?, qp.endpoint());
-    /// # Ok(()) }).unwrap();
-    /// ```
     pub fn to_bytes(&self) -> [u8; Self::LEN] {
         FORMAT.emit(&[
             &[self.qp_type as u8, self.link_layer as u8, self.gid_type as u8, self.mtu as u8],
@@ -120,16 +78,6 @@ impl Endpoint {
     }
 
     /// Reads the result of [`to_bytes`](Self::to_bytes) from the front of `bytes`.
-    ///
-    /// ```
-    /// use ferroce::Endpoint;
-    ///
-    /// # include!(concat!(env!("CARGO_MANIFEST_DIR"), "/doc/pair.rs"))(|pd, qp, cq, peer, peer_cq, timeout| {
-    /// let message = [&qp.endpoint().to_bytes()[..], b"and more"].concat();
-    /// assert_eq!(Endpoint::from_bytes(&message)?.qp_num, qp.qp_num());
-    /// assert!(Endpoint::from_bytes(&message[..10]).is_err());
-    /// # Ok(()) }).unwrap();
-    /// ```
     pub fn from_bytes(bytes: &[u8]) -> Result<Self> {
         fn known<T>(what: &str, value: u8, from_raw: fn(u32) -> Option<T>) -> Result<T> {
             from_raw(value.into()).ok_or_else(|| Error::invalid(format!("the endpoint has an unknown {what}, {value}")))

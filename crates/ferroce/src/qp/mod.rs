@@ -32,77 +32,21 @@ mod sealed {
 }
 
 /// A transport service, as a type: [`Rc`], [`Uc`] or [`Ud`].
-///
-/// ```
-/// use ferroce::{Pool, Qp, Transport};
-///
-/// # include!(concat!(env!("CARGO_MANIFEST_DIR"), "/doc/pair.rs"))(|pd, qp, cq, peer, peer_cq, timeout| {
-/// fn refill<T: Transport>(qp: &mut Qp<T>, pool: &Pool) -> ferroce::Result<()> {
-///     while qp.recv_room() > 0 {
-///         let Some(buf) = pool.get() else { break };
-///         qp.recv(buf, 0)?;
-///     }
-///     Ok(())
-/// }
-/// refill(qp, &pd.pool(256, 64)?)?;
-/// assert_eq!(qp.recv_room(), 0);
-/// # Ok(()) }).unwrap();
-/// ```
 pub trait Transport: sealed::Sealed {
     /// The same as a value.
-    ///
-    /// ```
-    /// use ferroce::{QpType, Transport, Ud};
-    ///
-    /// fn max_message<T: Transport>(mtu: u32) -> u32 {
-    ///     if T::QP_TYPE == QpType::Ud { mtu } else { 1 << 30 }
-    /// }
-    /// assert_eq!(max_message::<Ud>(1024), 1024);
-    /// ```
     const QP_TYPE: QpType;
 }
 
 /// A transport service with one peer: [`Rc`] or [`Uc`].
-///
-/// ```
-/// use ferroce::{Connected, Qp, QpOptions, QpState};
-///
-/// # include!(concat!(env!("CARGO_MANIFEST_DIR"), "/doc/device.rs"))(|device, pd, cq, timeout| {
-/// fn join<T: Connected>(first: &mut Qp<T>, second: &mut Qp<T>) -> ferroce::Result<()> {
-///     first.connect(&second.endpoint())?;
-///     second.connect(&first.endpoint())
-/// }
-/// let (mut qp, mut peer) = (pd.uc_qp(&cq, &QpOptions::new())?, pd.uc_qp(&cq, &QpOptions::new())?);
-/// join(&mut qp, &mut peer)?;
-/// assert_eq!(qp.state()?, QpState::Rts);
-/// # Ok(()) }).unwrap();
-/// ```
 pub trait Connected: Transport {}
 
 macro_rules! transports {
     ($($name:ident $alias:ident $what:literal,)*) => {$(
         #[doc = concat!("The ", $what, " [`Transport`].")]
-        ///
-        /// ```
-        #[doc = concat!(" use ferroce::{QpType, ", stringify!($name), ", Transport};")]
-        ///
-        #[doc = concat!(" assert_eq!(", stringify!($name), "::QP_TYPE, QpType::", stringify!($name), ");")]
-        /// ```
         #[derive(Debug)]
         pub enum $name {}
 
         #[doc = concat!("A [`Qp`] of the ", $what, " transport.")]
-        ///
-        /// ```
-        /// use ferroce::{QpOptions, QpState, RcQp, UcQp, UdQp};
-        ///
-        /// # include!(concat!(env!("CARGO_MANIFEST_DIR"), "/doc/device.rs"))(|device, pd, cq, timeout| {
-        /// let rc: RcQp = pd.rc_qp(&cq, &QpOptions::new())?;
-        /// let uc: UcQp = pd.uc_qp(&cq, &QpOptions::new())?;
-        /// let ud: UdQp = pd.ud_qp(&cq, &QpOptions::new())?; // needs no `connect`
-        /// assert_eq!([rc.state()?, uc.state()?, ud.state()?], [QpState::Init, QpState::Init, QpState::Rts]);
-        /// # Ok(()) }).unwrap();
-        /// ```
         pub type $alias = Qp<$name>;
 
         impl sealed::Sealed for $name {}
@@ -128,20 +72,29 @@ impl Connected for Uc {}
 /// CQ's next poll. To get the memory back, [`fail`](Self::fail) the QP and poll first.
 ///
 /// ```
-/// use ferroce::QpOptions;
+/// use std::time::Duration;
+/// use ferroce::{Device, Endpoint, QpOptions, WcStatus};
 ///
-/// # include!(concat!(env!("CARGO_MANIFEST_DIR"), "/doc/device.rs"))(|device, pd, cq, timeout| {
-/// let mut qp = pd.rc_qp(&cq, &QpOptions::new().send_depth(16).recv_depth(16).max_inline(32))?;
-/// let mut peer = pd.rc_qp(&cq, &QpOptions::new())?;
-/// qp.connect(&peer.endpoint())?;
+/// let device = Device::builder().device("soft").free_port().open()?;
+/// let (pd, mut cq, mut peer_cq) = (device.alloc_pd()?, device.create_cq(64)?, device.create_cq(64)?);
+/// let options = QpOptions::new().send_depth(32).recv_depth(32);
+/// let (mut qp, mut peer) = (pd.rc_qp(&cq, &options)?, pd.rc_qp(&peer_cq, &options)?);
+/// let bytes = peer.endpoint().to_bytes(); // these travel by any means, such as TCP
+/// qp.connect(&Endpoint::from_bytes(&bytes)?)?;
 /// peer.connect(&qp.endpoint())?;
-/// assert_eq!((qp.caps().max_send_wr, qp.max_inline(), qp.failure()), (16, 32, None));
-/// assert!(qp.qp_num() != peer.qp_num() && qp.subject() != peer.subject() && qp.as_raw() != peer.as_raw());
 ///
-/// qp.recv(qp.pd().alloc(4096)?, 1)?;
-/// assert_eq!((qp.send_room(), qp.recv_room()), (16, 15));
-/// # Ok(()) }).unwrap();
+/// peer.recv(pd.alloc(4096)?, 1)?;
+/// peer.recv(pd.alloc(4096)?, 2)?;
+/// qp.send(pd.alloc_from(b"hello")?, 3)?;
+/// assert_eq!(peer_cq.wait(Duration::from_secs(60))?.data(), b"hello");
+/// assert_eq!(cq.wait(Duration::from_secs(60))?.id(), 3);
+///
+/// peer.fail()?; // gives back the second buffer
+/// let flushed = peer_cq.wait(Duration::from_secs(60))?;
+/// assert_eq!((flushed.id(), flushed.status()), (2, WcStatus::Flushed));
+/// # Ok::<(), ferroce::Error>(())
 /// ```
+#[doc(alias("ibv_qp", "QueuePair"))]
 pub struct Qp<T: Transport> {
     provider: Arc<dyn raw::Provider>,
     handle: raw::QpHandle,
@@ -323,28 +276,12 @@ impl<T: Transport> Qp<T> {
     }
 
     /// Its state, as the device has it now.
-    ///
-    /// ```
-    /// use ferroce::QpState;
-    ///
-    /// # include!(concat!(env!("CARGO_MANIFEST_DIR"), "/doc/pair.rs"))(|pd, qp, cq, peer, peer_cq, timeout| {
-    /// assert_eq!(qp.state()?, QpState::Rts);
-    /// qp.fail()?;
-    /// assert_eq!(qp.state()?, QpState::Error);
-    /// # Ok(()) }).unwrap();
-    /// ```
     pub fn state(&self) -> Result<QpState> {
         Ok(self.query()?.state.unwrap_or_default())
     }
 
     /// Its attributes, as the device has them now.
-    ///
-    /// ```
-    /// # include!(concat!(env!("CARGO_MANIFEST_DIR"), "/doc/pair.rs"))(|pd, qp, cq, peer, peer_cq, timeout| {
-    /// let attr = qp.query()?;
-    /// assert_eq!((attr.dest_qp_num, attr.retry_cnt), (Some(peer.qp_num()), Some(7)));
-    /// # Ok(()) }).unwrap();
-    /// ```
+    #[doc(alias = "ibv_query_qp")]
     pub fn query(&self) -> Result<QpAttr> {
         // SAFETY: the handle is live.
         Ok(unsafe { self.provider.query_qp(self.handle) }?)
@@ -352,17 +289,7 @@ impl<T: Transport> Qp<T> {
 
     /// Changes its state and attributes by hand, as `ibv_modify_qp` does. A move to RESET cancels its requests, as
     /// dropping it would.
-    ///
-    /// ```
-    /// use ferroce::{QpAttr, QpState};
-    ///
-    /// # include!(concat!(env!("CARGO_MANIFEST_DIR"), "/doc/pair.rs"))(|pd, qp, cq, peer, peer_cq, timeout| {
-    /// let mut attr = QpAttr::to_state(QpState::Rts);
-    /// attr.min_rnr_timer = Some(1);
-    /// qp.modify(&attr)?;
-    /// assert_eq!(qp.query()?.min_rnr_timer, Some(1));
-    /// # Ok(()) }).unwrap();
-    /// ```
+    #[doc(alias = "ibv_modify_qp")]
     pub fn modify(&mut self, attr: &QpAttr) -> Result<()> {
         let cqs = [self.queues.send.cq(), self.queues.recv.cq()];
         let fresh =
@@ -390,18 +317,6 @@ impl<T: Transport> Qp<T> {
     }
 
     /// Moves it to the error state, so that every request in flight completes, flushed, with its memory.
-    ///
-    /// ```
-    /// use ferroce::WcStatus;
-    ///
-    /// # include!(concat!(env!("CARGO_MANIFEST_DIR"), "/doc/pair.rs"))(|pd, qp, cq, peer, peer_cq, timeout| {
-    /// qp.recv(pd.alloc(4096)?, 1)?;
-    /// qp.fail()?;
-    /// let flushed = cq.wait(timeout)?;
-    /// assert_eq!((flushed.id(), flushed.status()), (1, WcStatus::Flushed));
-    /// assert!(qp.failure().is_some());
-    /// # Ok(()) }).unwrap();
-    /// ```
     pub fn fail(&mut self) -> Result<()> {
         self.fail_because("the program moved the QP to the error state")
     }
@@ -415,16 +330,6 @@ impl<T: Transport> Qp<T> {
 
     /// Lets the sends in progress finish and holds back the rest (the SQD state). An
     /// [`SqDrained`](crate::EventKind::SqDrained) event follows. ConnectX does not have this state.
-    ///
-    /// ```
-    /// use ferroce::{EventKind, QpState};
-    ///
-    /// # include!(concat!(env!("CARGO_MANIFEST_DIR"), "/doc/pair.rs"))(|pd, qp, cq, peer, peer_cq, timeout| {
-    /// qp.drain()?;
-    /// let event = pd.device().wait_event(timeout)?.expect("an event");
-    /// assert_eq!((event.kind, qp.state()?), (EventKind::SqDrained, QpState::SqDrained));
-    /// # Ok(()) }).unwrap();
-    /// ```
     pub fn drain(&mut self) -> Result<()> {
         let mut attr = QpAttr::to_state(QpState::SqDrained);
         attr.sqd_notify = Some(true);
@@ -432,38 +337,12 @@ impl<T: Transport> Qp<T> {
     }
 
     /// Sends again after [`drain`](Self::drain), or after a send failed on an unreliable QP (the SQE state).
-    ///
-    /// ```
-    /// use ferroce::WcStatus;
-    ///
-    /// # include!(concat!(env!("CARGO_MANIFEST_DIR"), "/doc/pair.rs"))(|pd, qp, cq, peer, peer_cq, timeout| {
-    /// qp.drain()?;
-    /// pd.device().wait_event(timeout)?;
-    /// peer.recv((), 1)?;
-    /// qp.send((), 2)?; // held back
-    /// qp.resume()?;
-    /// assert_eq!(cq.wait(timeout)?.status(), WcStatus::Success);
-    /// # Ok(()) }).unwrap();
-    /// ```
     pub fn resume(&mut self) -> Result<()> {
         self.modify(&QpAttr::to_state(QpState::Rts))
     }
 
     /// Makes it as new, in any state, cancelling its requests as dropping it would. It keeps its number, but has a
     /// new [`endpoint`](Self::endpoint).
-    ///
-    /// ```
-    /// use ferroce::QpState;
-    ///
-    /// # include!(concat!(env!("CARGO_MANIFEST_DIR"), "/doc/pair.rs"))(|pd, qp, cq, peer, peer_cq, timeout| {
-    /// qp.fail()?;
-    /// qp.reset()?;
-    /// peer.reset()?;
-    /// qp.connect(&peer.endpoint())?;
-    /// peer.connect(&qp.endpoint())?;
-    /// assert_eq!(qp.state()?, QpState::Rts);
-    /// # Ok(()) }).unwrap();
-    /// ```
     pub fn reset(&mut self) -> Result<()> {
         let Endpoint { qp_num, max_inline, .. } = self.endpoint;
         let endpoint = path::local_endpoint(self.pd.device(), T::QP_TYPE, self.port, &self.options)?;
@@ -501,17 +380,6 @@ impl<T: Transport> Qp<T> {
     }
 
     /// Its packet counts. NICs keep none per QP, and fail with `EOPNOTSUPP`.
-    ///
-    /// ```
-    /// use ferroce::Access;
-    ///
-    /// # include!(concat!(env!("CARGO_MANIFEST_DIR"), "/doc/pair.rs"))(|pd, qp, cq, peer, peer_cq, timeout| {
-    /// let source = pd.expose(8, Access::REMOTE_READ)?;
-    /// peer.read(pd.alloc(8)?, source.remote(), 1)?;
-    /// peer_cq.wait(timeout)?.result()?;
-    /// assert_eq!(qp.counters()?.rx_read_requests, 1);
-    /// # Ok(()) }).unwrap();
-    /// ```
     pub fn counters(&self) -> Result<Counters> {
         // SAFETY: the handle is live.
         Ok(unsafe { self.provider.qp_counters(self.handle) }?)

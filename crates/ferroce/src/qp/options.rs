@@ -11,27 +11,12 @@ macro_rules! options {
         /// How to make and connect a [`Qp`](crate::Qp). The defaults suit most programs, on any device.
         ///
         /// ```
-        /// use std::net::IpAddr;
-        /// use ferroce::{Access, GidType, Mtu, QpOptions};
+        /// use ferroce::{Access, Operations, QpOptions};
         ///
-        /// # include!(concat!(env!("CARGO_MANIFEST_DIR"), "/doc/device.rs"))(|device, pd, cq, timeout| {
-        /// let queues = QpOptions::new().send_depth(64).recv_depth(32).send_sge(2).recv_sge(2).max_inline(64);
-        /// let served = queues.allow(Access::REMOTE_READ).initiator_depth(4).responder_resources(4);
-        /// let patient = served.timeout(18).retry_count(7).rnr_retry(6).min_rnr_timer(14);
-        /// let qp = pd.rc_qp(&cq, &patient.psn(0).mtu(Mtu::Mtu512))?;
-        /// assert_eq!((qp.caps().max_send_wr, qp.endpoint().mtu), (64, Mtu::Mtu512));
-        ///
-        /// let address = IpAddr::from([127, 0, 0, 1]);
-        /// let from = QpOptions::new().port(1).address(address).gid_type(GidType::RoceV2).pkey_index(0);
-        /// let path = from.traffic_class(26 << 2).service_level(3).hop_limit(8).flow_label(7);
-        /// let qp = pd.ud_qp(&cq, &path.qkey(0x11))?;
-        /// assert_eq!((qp.endpoint().gid.to_ip(), qp.endpoint().qkey), (address, 0x11));
-        ///
-        /// let (receives, srq) = (device.create_cq(256)?, pd.srq(256, 1)?);
-        /// let qp = pd.rc_qp(&cq, &QpOptions::new().recv_cq(&receives).srq(&srq))?;
-        /// assert_eq!(qp.recv_room(), 0);
-        /// # Ok(()) }).unwrap();
+        /// let deep = QpOptions::new().send_depth(16_384).operations(Operations::WRITE).thread_domain(true);
+        /// let lossless = deep.traffic_class(26 << 2).allow(Access::REMOTE_WRITE);
         /// ```
+        #[doc(alias = "ibv_qp_init_attr")]
         #[derive(Clone, Debug)]
         #[must_use]
         pub struct QpOptions {

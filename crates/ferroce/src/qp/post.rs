@@ -25,17 +25,7 @@ impl<T: Transport> Qp<T> {
     /// Posts a request. Its memory comes back in its completion, or in the error.
     ///
     /// Fails with `ENOMEM` if the send queue is full, which polling the CQ cures.
-    ///
-    /// ```
-    /// use ferroce::Request;
-    ///
-    /// # include!(concat!(env!("CARGO_MANIFEST_DIR"), "/doc/pair.rs"))(|pd, qp, cq, peer, peer_cq, timeout| {
-    /// peer.recv(pd.alloc(4096)?, 1)?;
-    /// qp.post(Request::send(pd.alloc_from(b"hello")?).imm(7).id(2))?;
-    /// assert_eq!(peer_cq.wait(timeout)?.imm(), Some(7));
-    /// assert_eq!(cq.wait(timeout)?.id(), 2);
-    /// # Ok(()) }).unwrap();
-    /// ```
+    #[doc(alias = "ibv_post_send")]
     #[inline(always)]
     pub fn post(&mut self, request: Request<'_>) -> Result<(), Refused> {
         let request = ManuallyDrop::new(request);
@@ -59,22 +49,7 @@ impl<T: Transport> Qp<T> {
     ///
     /// On an error, the refused request and those after it remain, with their memory. Refill the same `Vec` to post
     /// without allocating.
-    ///
-    /// ```
-    /// use ferroce::{Access, Request};
-    ///
-    /// # include!(concat!(env!("CARGO_MANIFEST_DIR"), "/doc/pair.rs"))(|pd, qp, cq, peer, peer_cq, timeout| {
-    /// let target = pd.expose(6, Access::REMOTE_WRITE)?;
-    /// let mut batch = vec![
-    ///     Request::write_inline(b"one", target.remote()).unsignaled(),
-    ///     Request::write_inline(b"two", target.remote().slice(3..)?),
-    /// ];
-    /// qp.post_batch(&mut batch)?;
-    /// assert!(batch.is_empty());
-    /// cq.wait(timeout)?.result()?;
-    /// assert_eq!(target.to_vec(..)?, b"onetwo");
-    /// # Ok(()) }).unwrap();
-    /// ```
+    #[doc(alias = "ibv_wr_start")]
     pub fn post_batch(&mut self, requests: &mut Vec<Request<'_>>) -> Result<()> {
         let mut posted = 0;
         let result = requests.chunks_mut(CHUNK).try_for_each(|chunk| self.post_chunk(chunk, &mut posted));
@@ -233,15 +208,7 @@ impl<T: Transport> Qp<T> {
     /// Posts a receive. A [`Buf`](crate::Buf) takes up to its capacity, and comes back with the length that arrived.
     ///
     /// Pass `()` for a receive that only takes an immediate. Fails with `ENOMEM` if the receive queue is full.
-    ///
-    /// ```
-    /// # include!(concat!(env!("CARGO_MANIFEST_DIR"), "/doc/pair.rs"))(|pd, qp, cq, peer, peer_cq, timeout| {
-    /// qp.recv(pd.alloc(4096)?, 1)?;
-    /// peer.send(pd.alloc_from(b"hello")?, 2)?;
-    /// let buf = cq.wait(timeout)?.into_buf()?;
-    /// assert_eq!((buf.len(), buf.capacity()), (5, 4096));
-    /// # Ok(()) }).unwrap();
-    /// ```
+    #[doc(alias = "ibv_post_recv")]
     #[inline(always)]
     pub fn recv(&mut self, local: impl Into<Local>, id: u64) -> Result<(), Refused> {
         let local = ManuallyDrop::new(local.into());

@@ -7,19 +7,29 @@ use crate::{Destination, Local, QpType, RemoteRegion, Span, WcOpcode, raw};
 /// A request for [`Qp::post`](crate::Qp::post) or [`Qp::post_batch`](crate::Qp::post_batch).
 ///
 /// ```
-/// use ferroce::{Access, Request};
+/// use std::time::Duration;
+/// use ferroce::{Access, Device, QpOptions, Request};
 ///
-/// # include!(concat!(env!("CARGO_MANIFEST_DIR"), "/doc/pair.rs"))(|pd, qp, cq, peer, peer_cq, timeout| {
-/// let target = pd.expose(4096, Access::REMOTE_WRITE)?;
-/// peer.recv((), 0)?;
-/// qp.post(Request::write(pd.alloc_from(b"hello")?, target.remote()).inline().fenced().id(1))?;
-/// qp.post(Request::send(()).imm(5).solicited().unsignaled())?;
+/// let device = Device::builder().device("soft").free_port().open()?;
+/// let (pd, mut cq, mut peer_cq) = (device.alloc_pd()?, device.create_cq(256)?, device.create_cq(256)?);
+/// let (mut qp, mut peer) = (pd.rc_qp(&cq, &QpOptions::new())?, pd.rc_qp(&peer_cq, &QpOptions::new())?);
+/// qp.connect(&peer.endpoint())?;
+/// peer.connect(&qp.endpoint())?;
+/// let memory = pd.expose(4096, Access::REMOTE_WRITE | Access::REMOTE_READ | Access::REMOTE_ATOMIC)?;
+/// let (counter, text) = (memory.remote().slice(..8)?, memory.remote().slice(8..)?);
+/// peer.recv((), 0)?; // for the immediate
 ///
-/// assert_eq!(cq.wait(timeout)?.id(), 1);
-/// assert_eq!(peer_cq.wait(timeout)?.imm(), Some(5));
-/// assert_eq!(target.to_vec(..5)?, b"hello");
-/// # Ok(()) }).unwrap();
+/// qp.post_batch(&mut vec![
+///     Request::write_inline(b"hello", text).imm(7).unsignaled(),
+///     Request::fetch_add(pd.alloc(8)?, counter, 5).id(1),
+///     Request::read(pd.alloc(5)?, text).id(2),
+/// ])?;
+/// assert_eq!(peer_cq.wait(Duration::from_secs(60))?.imm(), Some(7));
+/// assert_eq!(cq.wait(Duration::from_secs(60))?.old_value(), Some(0));
+/// assert_eq!(cq.wait(Duration::from_secs(60))?.data(), b"hello");
+/// # Ok::<(), ferroce::Error>(())
 /// ```
+#[doc(alias("ibv_send_wr", "WorkRequest"))]
 #[must_use = "a request does nothing until it is posted"]
 pub struct Request<'a> {
     pub(super) id: u64,
@@ -82,84 +92,30 @@ impl<'a> Request<'a> {
     }
 
     /// Sends `local` to the peer's next receive.
-    ///
-    /// ```
-    /// use ferroce::Request;
-    ///
-    /// # include!(concat!(env!("CARGO_MANIFEST_DIR"), "/doc/pair.rs"))(|pd, qp, cq, peer, peer_cq, timeout| {
-    /// peer.recv(pd.alloc(4096)?, 1)?;
-    /// qp.post(Request::send(pd.alloc_from(b"hello")?))?;
-    /// assert_eq!(peer_cq.wait(timeout)?.data(), b"hello");
-    /// # Ok(()) }).unwrap();
-    /// ```
     #[inline]
     pub fn send(local: impl Into<Local>) -> Self {
         Self::new(WcOpcode::Send, local.into(), NOWHERE, [0; 2])
     }
 
     /// As [`send`](Self::send), for up to [`max_inline`](crate::Qp::max_inline) plain bytes, which the post copies.
-    ///
-    /// ```
-    /// use ferroce::Request;
-    ///
-    /// # include!(concat!(env!("CARGO_MANIFEST_DIR"), "/doc/pair.rs"))(|pd, qp, cq, peer, peer_cq, timeout| {
-    /// peer.recv(pd.alloc(4096)?, 1)?;
-    /// qp.post(Request::send_inline(b"hello"))?;
-    /// assert_eq!(peer_cq.wait(timeout)?.data(), b"hello");
-    /// # Ok(()) }).unwrap();
-    /// ```
     #[inline]
     pub fn send_inline(bytes: &'a [u8]) -> Self {
         Self { bytes, ..Self::send(()).inline() }
     }
 
     /// Writes `local` to the start of `remote`, which must be at least as long.
-    ///
-    /// ```
-    /// use ferroce::{Access, Request, WcOpcode};
-    ///
-    /// # include!(concat!(env!("CARGO_MANIFEST_DIR"), "/doc/pair.rs"))(|pd, qp, cq, peer, peer_cq, timeout| {
-    /// let target = pd.expose(4096, Access::REMOTE_WRITE)?;
-    /// peer.recv((), 1)?;
-    /// qp.post(Request::write(pd.alloc_from(b"hello")?, target.remote()).imm(7))?;
-    /// assert_eq!(peer_cq.wait(timeout)?.opcode(), WcOpcode::RecvWriteImm);
-    /// assert_eq!(target.to_vec(..5)?, b"hello");
-    /// # Ok(()) }).unwrap();
-    /// ```
     #[inline]
     pub fn write(local: impl Into<Local>, remote: RemoteRegion) -> Self {
         Self::new(WcOpcode::Write, local.into(), remote, [0; 2])
     }
 
     /// As [`write`](Self::write), for up to [`max_inline`](crate::Qp::max_inline) plain bytes, which the post copies.
-    ///
-    /// ```
-    /// use ferroce::{Access, Request};
-    ///
-    /// # include!(concat!(env!("CARGO_MANIFEST_DIR"), "/doc/pair.rs"))(|pd, qp, cq, peer, peer_cq, timeout| {
-    /// let register = pd.expose(4, Access::REMOTE_WRITE)?;
-    /// qp.post(Request::write_inline(&42u32.to_le_bytes(), register.remote()))?;
-    /// cq.wait(timeout)?.result()?;
-    /// assert_eq!(register.load_u32_le(0)?, 42);
-    /// # Ok(()) }).unwrap();
-    /// ```
     #[inline]
     pub fn write_inline(bytes: &'a [u8], remote: RemoteRegion) -> Self {
         Self { bytes, ..Self::write((), remote).inline() }
     }
 
     /// Fills `local` from the start of `remote`, which must be at least as long.
-    ///
-    /// ```
-    /// use ferroce::{Access, Request};
-    ///
-    /// # include!(concat!(env!("CARGO_MANIFEST_DIR"), "/doc/pair.rs"))(|pd, qp, cq, peer, peer_cq, timeout| {
-    /// let source = pd.expose(4096, Access::REMOTE_READ)?;
-    /// source.write(0, b"hello")?;
-    /// qp.post(Request::read(pd.alloc(5)?, source.remote()))?;
-    /// assert_eq!(cq.wait(timeout)?.data(), b"hello");
-    /// # Ok(()) }).unwrap();
-    /// ```
     #[inline]
     pub fn read(local: impl Into<Local>, remote: RemoteRegion) -> Self {
         Self::new(WcOpcode::Read, local.into(), remote, [0; 2])
@@ -167,36 +123,12 @@ impl<'a> Request<'a> {
 
     /// Adds to the aligned 64-bit word at the start of `remote`. Its [old value](crate::Completion::old_value) lands
     /// in `local`, which must be 8 bytes long.
-    ///
-    /// ```
-    /// use ferroce::{Access, Request};
-    ///
-    /// # include!(concat!(env!("CARGO_MANIFEST_DIR"), "/doc/pair.rs"))(|pd, qp, cq, peer, peer_cq, timeout| {
-    /// let counter = pd.expose(8, Access::REMOTE_ATOMIC)?;
-    /// for old in [0, 5] {
-    ///     qp.post(Request::fetch_add(pd.alloc(8)?, counter.remote(), 5))?;
-    ///     assert_eq!(cq.wait(timeout)?.old_value(), Some(old));
-    /// }
-    /// # Ok(()) }).unwrap();
-    /// ```
     #[inline]
     pub fn fetch_add(local: impl Into<Local>, remote: RemoteRegion, add: u64) -> Self {
         Self::new(WcOpcode::FetchAdd, local.into(), remote, [add, 0])
     }
 
     /// As [`fetch_add`](Self::fetch_add), but sets the word to `swap` if it is `compare`.
-    ///
-    /// ```
-    /// use ferroce::{Access, Request};
-    ///
-    /// # include!(concat!(env!("CARGO_MANIFEST_DIR"), "/doc/pair.rs"))(|pd, qp, cq, peer, peer_cq, timeout| {
-    /// let lock = pd.expose(8, Access::REMOTE_ATOMIC)?;
-    /// qp.post(Request::compare_swap(pd.alloc(8)?, lock.remote(), 0, 1))?;
-    /// assert_eq!(cq.wait(timeout)?.old_value(), Some(0)); // it was free, and is ours
-    /// qp.post(Request::compare_swap(pd.alloc(8)?, lock.remote(), 0, 2))?;
-    /// assert_eq!(cq.wait(timeout)?.old_value(), Some(1)); // it is taken
-    /// # Ok(()) }).unwrap();
-    /// ```
     #[inline]
     pub fn compare_swap(local: impl Into<Local>, remote: RemoteRegion, compare: u64, swap: u64) -> Self {
         Self::new(WcOpcode::CompareSwap, local.into(), remote, [compare, swap])
@@ -204,40 +136,12 @@ impl<'a> Request<'a> {
 
     /// Stores `bytes` in the aligned word at the start of `remote`, all at once, on devices with
     /// [`ATOMIC_WRITE`](crate::Capabilities::ATOMIC_WRITE).
-    ///
-    /// ```
-    /// use ferroce::{Access, Capabilities, Request};
-    ///
-    /// # include!(concat!(env!("CARGO_MANIFEST_DIR"), "/doc/pair.rs"))(|pd, qp, cq, peer, peer_cq, timeout| {
-    /// let head = pd.expose(8, Access::REMOTE_WRITE)?;
-    /// if pd.device().attr().capabilities.contains(Capabilities::ATOMIC_WRITE) {
-    ///     qp.post(Request::atomic_write(42u64.to_le_bytes(), head.remote()))?;
-    ///     cq.wait(timeout)?.result()?;
-    ///     assert_eq!(head.load_u64_le(0)?, 42);
-    /// }
-    /// # Ok(()) }).unwrap();
-    /// ```
     #[inline]
     pub fn atomic_write(bytes: [u8; 8], remote: RemoteRegion) -> Self {
         Self::new(WcOpcode::AtomicWrite, Local::None, remote, [u64::from_ne_bytes(bytes), 0])
     }
 
     /// Invalidates the [key](crate::Window::rkey) of one of our own type 2 windows.
-    ///
-    /// ```
-    /// use ferroce::{Access, MwType, Request, WcStatus};
-    ///
-    /// # include!(concat!(env!("CARGO_MANIFEST_DIR"), "/doc/pair.rs"))(|pd, qp, cq, peer, peer_cq, timeout| {
-    /// let (memory, mut window) = (pd.expose(4096, Access::MW_BIND)?, pd.window(MwType::Type2)?);
-    /// let remote = qp.bind(&mut window, memory.span(..)?, Access::REMOTE_READ, 1)?;
-    /// qp.post(Request::local_invalidate(window.rkey()))?;
-    /// cq.wait(timeout)?.result()?;
-    /// cq.wait(timeout)?.result()?;
-    ///
-    /// peer.read(pd.alloc(8)?, remote, 2)?;
-    /// assert_eq!(peer_cq.wait(timeout)?.status(), WcStatus::RemoteAccess);
-    /// # Ok(()) }).unwrap();
-    /// ```
     #[inline]
     pub fn local_invalidate(rkey: u32) -> Self {
         Self::new(WcOpcode::LocalInvalidate, Local::None, RemoteRegion { rkey, ..NOWHERE }, [0; 2])
@@ -265,20 +169,6 @@ impl<'a> Request<'a> {
     }
 
     /// Has a SEND invalidate the peer's type 2 window with this key.
-    ///
-    /// ```
-    /// use ferroce::{Access, MwType, Request};
-    ///
-    /// # include!(concat!(env!("CARGO_MANIFEST_DIR"), "/doc/pair.rs"))(|pd, qp, cq, peer, peer_cq, timeout| {
-    /// let (memory, mut window) = (pd.expose(4096, Access::MW_BIND)?, pd.window(MwType::Type2)?);
-    /// let remote = peer.bind(&mut window, memory.span(..)?, Access::REMOTE_READ, 1)?;
-    /// peer_cq.wait(timeout)?.result()?;
-    /// peer.recv(pd.alloc(64)?, 2)?;
-    ///
-    /// qp.post(Request::send_inline(b"done").invalidate(remote.rkey))?;
-    /// assert_eq!(peer_cq.wait(timeout)?.invalidated_rkey(), Some(remote.rkey));
-    /// # Ok(()) }).unwrap();
-    /// ```
     #[inline]
     pub fn invalidate(mut self, rkey: u32) -> Self {
         match (self.opcode, self.rider) {
@@ -289,17 +179,6 @@ impl<'a> Request<'a> {
     }
 
     /// Addresses a datagram.
-    ///
-    /// ```
-    /// use ferroce::{Request, GRH_LEN};
-    ///
-    /// # include!(concat!(env!("CARGO_MANIFEST_DIR"), "/doc/ud.rs"))(|pd, qp, cq, peer, peer_cq, timeout| {
-    /// peer.recv(pd.alloc(GRH_LEN + 1024)?, 1)?;
-    /// let destination = qp.destination(&peer.endpoint())?;
-    /// qp.post(Request::send_inline(b"hello").to(&destination))?;
-    /// assert_eq!(peer_cq.wait(timeout)?.data(), b"hello");
-    /// # Ok(()) }).unwrap();
-    /// ```
     #[inline]
     pub fn to(mut self, destination: &'a Destination) -> Self {
         if !matches!(self.needs, Needs::Repair(_)) {
@@ -313,17 +192,6 @@ impl<'a> Request<'a> {
     /// Its memory is dropped when a later completion of the same send queue is polled, or the QP is reset or dropped.
     /// A request with a [`Buf`](crate::Buf) or a list completes all the same, since that must come back. The library
     /// signals often enough by itself that a queue of unsignaled requests cannot stall, provided that its CQ is polled.
-    ///
-    /// ```
-    /// use ferroce::{Access, Request};
-    ///
-    /// # include!(concat!(env!("CARGO_MANIFEST_DIR"), "/doc/pair.rs"))(|pd, qp, cq, peer, peer_cq, timeout| {
-    /// let target = pd.expose(8, Access::REMOTE_WRITE)?;
-    /// qp.post(Request::write_inline(b"first", target.remote()).id(1).unsignaled())?;
-    /// qp.post(Request::write_inline(b"second", target.remote()).id(2))?;
-    /// assert_eq!(cq.wait(timeout)?.id(), 2);
-    /// # Ok(()) }).unwrap();
-    /// ```
     #[inline]
     pub fn unsignaled(mut self) -> Self {
         self.flags -= SendFlags::SIGNALED;
@@ -360,15 +228,6 @@ impl<'a> Request<'a> {
     }
 
     /// Takes back the memory of a request that was not posted.
-    ///
-    /// ```
-    /// use ferroce::Request;
-    ///
-    /// # include!(concat!(env!("CARGO_MANIFEST_DIR"), "/doc/device.rs"))(|device, pd, cq, timeout| {
-    /// let request = Request::send(pd.alloc_from(b"hello")?);
-    /// assert_eq!(request.into_local().bytes(), Some(&b"hello"[..]));
-    /// # Ok(()) }).unwrap();
-    /// ```
     pub fn into_local(self) -> Local {
         self.local
     }

@@ -232,7 +232,8 @@ fn errors_with_one_errno_differ_in_kind() {
 fn a_signaled_request_whose_completion_was_lost_is_no_success() {
     let (mock, device) = Mock::open(false);
     let (_, mut cq, mut qp) = rig(&device, &QpOptions::new());
-    qp.post_batch(&mut vec![Request::send(()).id(1).unsignaled(), Request::send(()).id(2), Request::send(()).id(3)]).unwrap();
+    qp.post_batch(&mut vec![Request::send(()).id(1).unsignaled(), Request::send(()).id(2), Request::send(()).id(3)])
+        .unwrap();
     while mock.complete_send(qp.as_raw(), Success) {}
     mock.state().get(cq.as_raw().0).completions.pop_front();
 
