@@ -26,8 +26,9 @@ fn posting_and_polling_do_not_allocate(a: &mut Side, b: &mut Side) -> Result<()>
         b.cq.wait(PATIENCE)?.result()?;
         Ok(allocations::count() - before)
     };
-    // A queue may grow at its first use, and in software either thread may be the first to use one.
-    let rounds = (0..100).map(|_| allocations()).collect::<Result<Vec<_>>>()?;
-    assert!(rounds.iter().filter(|&&count| count > 0).count() <= 5, "{rounds:?}");
+    // A queue may grow at its first use, and in software either thread may be the first to use one. On a busy
+    // machine that happens late, too. An allocation on the data path would show in every round.
+    let rounds = (0..300).map(|_| allocations()).collect::<Result<Vec<_>>>()?;
+    assert!(rounds.iter().filter(|&&count| count > 0).count() <= 50, "{rounds:?}");
     Ok(())
 }

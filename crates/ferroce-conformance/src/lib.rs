@@ -1,7 +1,7 @@
 //! What every provider must do, written once against the safe API. Internal to ferroce: `ferroce conformance` runs it
 //! on a user's device, and `tests/conformance` on the soft device and the simulator.
 //!
-//! The expected values are ConnectX's. `gaps.rs` lists where a device may differ; any other skip is a failure.
+//! The expected values are ConnectX's. `side/gaps.rs` lists where a device may differ; any other skip is a failure.
 //! No case changes a setting of the host.
 
 /// Lists a module's cases, each a `fn(&mut Side, &mut Side) -> Result<()>`. One left out is dead code.
@@ -17,7 +17,6 @@ pub mod connections;
 mod cq;
 mod device;
 mod failures;
-mod gaps;
 mod manager;
 mod memory;
 mod rc;
@@ -34,9 +33,9 @@ use std::sync::Arc;
 
 use anyhow::Result;
 
-use crate::gaps::Gap;
 use crate::rig::Rig;
-use crate::side::Side;
+use crate::side::gaps::Gap;
+use crate::side::{Side, gaps};
 
 /// The whole suite, in its order.
 pub fn all() -> Vec<Case> {

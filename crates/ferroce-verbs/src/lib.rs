@@ -19,7 +19,6 @@ mod library;
 mod mlx5;
 mod namespace;
 mod post;
-mod presence;
 mod provider;
 mod qp;
 mod sys;

@@ -7,7 +7,8 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use ferroce_abi::*;
 use ferroce_provider::{
-    Capabilities, CqHandle, Errno, Operations, QpAttr, QpCaps, QpHandle, QpInit, QpState, QpType, Result,
+    Capabilities, CqHandle, CqInit, Errno, Operations, Provider, QpAttr, QpCaps, QpHandle, QpInit, QpState, QpType,
+    Result,
 };
 
 use crate::cq::Cq;
@@ -159,6 +160,26 @@ impl QueuePair {
         for &cq in &self.cqs[..distinct] {
             // SAFETY: a CQ outlives its QPs, and this one's destruction has not returned yet.
             unsafe { Cq::from_handle(cq) }.forget(self.qp_num);
+        }
+    }
+}
+
+impl VerbsDevice {
+    /// The kernel and the library gained atomic WRITE apart, and only a QP tells of the library.
+    pub(crate) fn library_has_atomic_write(&self) -> bool {
+        let Ok(pd) = self.alloc_pd() else { return false };
+        let caps = QpCaps { max_send_wr: 1, max_recv_wr: 1, max_send_sge: 1, max_recv_sge: 1, max_inline_data: 0 };
+        // SAFETY: every handle is made here, and destroyed once after its last use.
+        unsafe {
+            let works = self.create_cq(&CqInit::new(2)).is_ok_and(|(cq, _)| {
+                let qp = self.create_qp(pd, &QpInit::new(QpType::Rc, cq, cq, caps));
+                let works = qp.is_ok_and(|qp| {
+                    let is_extended = !QueuePair::from_handle(qp.handle).extended.is_null();
+                    self.destroy_qp(qp.handle).is_ok() && is_extended
+                });
+                self.destroy_cq(cq).is_ok() && works
+            });
+            self.dealloc_pd(pd).is_ok() && works
         }
     }
 }

@@ -2,12 +2,13 @@
 
 use std::ffi::OsString;
 use std::path::Path;
+use std::time::Duration;
 
 use ferroce_soft::Config;
-use ferroce_soft::transport::{Cc, Recovery};
+use ferroce_soft::transport::{Cc, Multipath, Recovery};
 
 use super::typed::{Fault, Like, Link, Setting};
-use crate::transport::{CongestionControl, LossRecovery};
+use crate::transport::{CongestionControl, LoadBalancing, LossRecovery};
 use crate::{DeviceBuilder, DeviceInfo, DeviceKind, Error, LinkLayer, PortInfo, Result};
 
 #[derive(Clone, Debug, Default)]
@@ -16,6 +17,7 @@ pub(super) struct Settings {
     free_port: bool,
     /// The program's own algorithms, which no text selects.
     own_cc: Option<Cc>,
+    own_multipath: Option<Multipath>,
     own_recovery: Option<Recovery>,
 }
 
@@ -106,10 +108,11 @@ impl DeviceBuilder {
     /// `ulimit` for the process's
     /// own limit. Default unlimited.
     pub fn memlock(self, limit: impl Setting<u64>) -> Self {
-        self.option("memlock", &limit.text(""))
+        self.option("memlock", &limit.text("B"))
     }
 
-    /// The congestion controller: `none`, which is the default, `dcqcn`, `timely`, `hpcc`, or the path of a plug-in.
+    /// The congestion controller: `none`, which is the default, `dcqcn`, `timely`, `hpcc`, `nscc`, `swift`, `credit`,
+    /// or the path of a plug-in.
     pub fn cc(mut self, controller: &str) -> Self {
         self.soft.own_cc = None;
         self.option("cc", controller)
@@ -119,6 +122,24 @@ impl DeviceBuilder {
     pub fn congestion_control(mut self, algorithm: impl CongestionControl) -> Self {
         self.soft.own_cc = Some(Cc::custom(algorithm));
         self
+    }
+
+    /// How a QP spreads its packets over paths: `none`, which is the default, `oblivious`, `bitmap`, `reps`, or the
+    /// path of a plug-in. Parameters follow as `,key=value`.
+    pub fn multipath(mut self, scheme: &str) -> Self {
+        self.soft.own_multipath = None;
+        self.option("multipath", scheme)
+    }
+
+    /// A load balancer of the program's own, in place of [`multipath`](Self::multipath).
+    pub fn load_balancing(mut self, algorithm: impl LoadBalancing) -> Self {
+        self.soft.own_multipath = Some(Multipath::custom(algorithm));
+        self
+    }
+
+    /// How many paths, each a UDP source port, a multipath QP chooses among.
+    pub fn paths(self, count: u16) -> Self {
+        self.option("paths", &count.to_string())
     }
 
     /// How lost packets are sent again: `go-back-n`, which is the default, or `irn` with a peer that chose it too.
@@ -136,6 +157,16 @@ impl DeviceBuilder {
     /// The rate at which a congestion controller starts, and its most. In bits a second, or as text. Default `100Gbps`.
     pub fn line_rate(self, rate: impl Setting<u64>) -> Self {
         self.option("line-rate", &rate.text("bps"))
+    }
+
+    /// The round trip of an idle network, from which a congestion controller sizes its window.
+    pub fn base_rtt(self, time: impl Setting<Duration>) -> Self {
+        self.option("base-rtt", &time.text(""))
+    }
+
+    /// Asks for an ACK after so many packets, and for each message. By default it asks a few times in each window.
+    pub fn ack_every(self, packets: u32) -> Self {
+        self.option("ack-every", &packets.to_string())
     }
 
     fn switch(self, name: &str, on: bool) -> Self {
@@ -163,6 +194,7 @@ impl Settings {
             config.set(name, value.to_str().ok_or_else(not_text)?)?;
         }
         config.cc = self.own_cc.clone().unwrap_or(config.cc);
+        config.multipath = self.own_multipath.clone().unwrap_or(config.multipath);
         config.recovery = self.own_recovery.clone().unwrap_or(config.recovery);
         if self.free_port {
             config.port = ferroce_soft::free_port()?;
@@ -173,6 +205,8 @@ impl Settings {
 
 #[cfg(test)]
 mod tests {
+    use std::collections::BTreeSet;
+
     use super::*;
 
     #[test]
@@ -180,9 +214,10 @@ mod tests {
         let all = DeviceBuilder::default().link("udp").net("eth9").nics(1).link_layer("infiniband");
         let all = all.port(9).name("a").offload(false);
         let all = all.fault("loss=1%").seed(3).pcap("a.pcap").strict(true).like("connectx-3").memlock("8MiB");
-        let all = all.cc("dcqcn").recovery("irn").line_rate("25Gbps");
-        let set: Vec<_> = all.soft.options.iter().map(|(name, _)| name).collect();
-        assert_eq!(set, ferroce_soft::OPTIONS.iter().map(|option| option.name).collect::<Vec<_>>());
+        let all = all.cc("dcqcn").multipath("reps").paths(8).recovery("irn").line_rate("25Gbps");
+        let all = all.base_rtt(Duration::from_micros(20)).ack_every(4);
+        let set: BTreeSet<_> = all.soft.options.iter().map(|(name, _)| name.as_str()).collect();
+        assert_eq!(set, ferroce_soft::OPTIONS.iter().map(|option| option.name).collect());
         let config = all.name("b").soft.config().unwrap();
         assert_eq!((config.port, config.offload, config.seed), (9, false, Some(3)));
         assert_eq!(config.names(), ["a", "b"]);
@@ -201,8 +236,6 @@ mod tests {
 
     #[test]
     fn typed_values_mean_what_their_text_does() {
-        use std::time::Duration;
-
         use super::super::typed::Moment::{After, Packet, PostSend};
         let (second, base) = (Duration::from_secs(1), DeviceBuilder::default());
         let faults = [

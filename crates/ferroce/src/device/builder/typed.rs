@@ -29,6 +29,12 @@ impl Text<Self> for u64 {
     }
 }
 
+impl Text<Self> for Duration {
+    fn text(&self, _unit: &str) -> String {
+        format!("{}ns", self.as_nanos())
+    }
+}
+
 impl Text<Self> for LinkLayer {
     fn text(&self, _unit: &str) -> String {
         self.name().to_lowercase()

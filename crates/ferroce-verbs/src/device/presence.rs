@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use ferroce_provider::{Errno, Error, Result};
 
-use crate::device::VerbsDevice;
+use super::VerbsDevice;
 use crate::sys::{EventFd, Outcome};
 
 /// How often a thread that finds nothing looks whether the device is still there.

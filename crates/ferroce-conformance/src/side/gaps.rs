@@ -5,7 +5,7 @@ use std::fmt;
 use anyhow::{Result, ensure};
 use ferroce::LinkLayer;
 
-use crate::side::Side;
+use super::Side;
 
 const SOFT_ROCE: u32 = 0xff_ffff;
 const CONNECTX: u32 = 0x00_02c9;

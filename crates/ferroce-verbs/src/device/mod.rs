@@ -1,20 +1,18 @@
 //! An open device: its identity, ports and asynchronous events.
 
+mod presence;
+
 use std::path::PathBuf;
 use std::ptr;
 use std::sync::{Arc, OnceLock, RwLock};
 
 use ferroce_abi::*;
-use ferroce_provider::{
-    AsyncEvent, Capabilities, CqInit, DeviceAttr, Errno, EventKind, GidEntry, PortAttr, Provider, QpCaps, QpInit,
-    QpType, Result,
-};
+use ferroce_provider::{AsyncEvent, Capabilities, DeviceAttr, Errno, EventKind, GidEntry, PortAttr, Result};
 
+use self::presence::Presence;
 use crate::cm::VerbsCm;
 use crate::discover::{DeviceList, OpenError};
 use crate::library::Verbs;
-use crate::presence::Presence;
-use crate::qp::QueuePair;
 use crate::sys::{EventFd, Explain, Outcome, created, found_event, status};
 use crate::{mlx5, namespace, sysfs};
 
@@ -110,24 +108,6 @@ impl VerbsDevice {
         attr.numa_node = sysfs::numa_node(&self.directory);
         attr.comp_vectors = comp_vectors.cast_unsigned();
         Ok(attr)
-    }
-
-    /// The kernel and the library gained atomic WRITE apart, and only a QP tells of the library.
-    fn library_has_atomic_write(&self) -> bool {
-        let Ok(pd) = self.alloc_pd() else { return false };
-        let caps = QpCaps { max_send_wr: 1, max_recv_wr: 1, max_send_sge: 1, max_recv_sge: 1, max_inline_data: 0 };
-        // SAFETY: every handle is made here, and destroyed once after its last use.
-        unsafe {
-            let works = self.create_cq(&CqInit::new(2)).is_ok_and(|(cq, _)| {
-                let qp = self.create_qp(pd, &QpInit::new(QpType::Rc, cq, cq, caps));
-                let works = qp.is_ok_and(|qp| {
-                    let is_extended = !QueuePair::from_handle(qp.handle).extended.is_null();
-                    self.destroy_qp(qp.handle).is_ok() && is_extended
-                });
-                self.destroy_cq(cq).is_ok() && works
-            });
-            self.dealloc_pd(pd).is_ok() && works
-        }
     }
 
     pub(crate) fn has(&self, capability: Capabilities) -> bool {

@@ -2,6 +2,8 @@
 
 #![expect(missing_docs, reason = "only the cases use these, and the names say enough")]
 
+pub(crate) mod gaps;
+
 use std::fmt::Debug;
 use std::net::IpAddr;
 use std::time::Duration;
@@ -12,7 +14,7 @@ use ferroce::{
     RcQp, Subject, UcQp, WcOpcode, WcStatus,
 };
 
-use crate::{gaps, rig};
+use crate::rig;
 
 /// How long anything that must happen may take, on an emulated or busy machine.
 pub const PATIENCE: Duration = Duration::from_secs(30);
