@@ -1,4 +1,4 @@
-//! Explicit congestion notification: the low two bits of the traffic class.
+//! What switches say in the traffic class: congestion in its low two bits, and trimming in the DSCP.
 
 use crate::Route;
 
@@ -23,6 +23,16 @@ impl Route {
     #[inline]
     pub fn mark_congestion(&mut self) {
         self.traffic_class |= CE;
+    }
+
+    pub(crate) fn make_ecn_incapable(&mut self) {
+        self.traffic_class &= !MASK;
+    }
+
+    /// Whether it has the DSCP that a switch gives to a packet that it trims.
+    #[inline]
+    pub(crate) fn has_trimmed_dscp(&self) -> bool {
+        self.traffic_class >> 2 == ferroce_wire::TRIMMED_DSCP
     }
 
     pub(crate) fn make_ecn_capable(&mut self) {

@@ -125,7 +125,8 @@ pub fn loss_recovery(choice: &str, given: &[(String, String)]) -> Result<Named<d
 /// Defines functions that read an algorithm. Each key is a field, given with its kind and range.
 macro_rules! readers {
     ($($function:ident: $algorithm:ident { $($key:ident: $kind:ident($range:expr) $(as $narrow:ty)?,)* })*) => {$(
-        fn $function(given: &mut Parameters) -> Result<$algorithm> {
+        /// Reads its parameters.
+        pub fn $function(given: &mut Parameters) -> Result<$algorithm> {
             let mut algorithm = $algorithm::default();
             $(if let Some(value) = given.$kind(stringify!($key), $range)? {
                 algorithm.$key = (value $(as $narrow)?).into();
@@ -203,7 +204,8 @@ readers! {
     }
 }
 
-fn timely(given: &mut Parameters) -> Result<Timely> {
+/// Reads its parameters, and checks them against each other.
+pub fn timely(given: &mut Parameters) -> Result<Timely> {
     match unchecked_timely(given)? {
         Timely { t_low, t_high, .. } if t_low > t_high => {
             Err(ParameterError::new("t_low", format!("{t_low:?} is above t_high, {t_high:?}")))

@@ -21,6 +21,8 @@ bitflags! {
         const MARKS = 1 << 1;
         /// The state of the ports on the way.
         const TELEMETRY = 1 << 2;
+        /// Everything, in the [multipath](crate::multipath) mode.
+        const MULTIPATH = 1 << 3;
     }
 }
 

@@ -1,6 +1,7 @@
 //! The transport headers as a plain value.
 
-use crate::layout::{Aeth, AtomicAckEth, AtomicEth, Bth, CnpReserved, Deth, ImmDt, Reth, put, take};
+use crate::layout::{Aeth, AtomicAckEth, AtomicEth, Bth, CnpReserved, Deth, ImmDt, Reth, SeqEth, put, take};
+use crate::multipath::Sequencing;
 use crate::opcode::Extensions;
 use crate::{ICRC_LEN, Opcode, Syndrome, pad_len};
 
@@ -28,6 +29,8 @@ pub struct Headers {
     pub dest_qp: u32,
     /// BTH: the packet sequence number.
     pub psn: u32,
+    /// The multipath mode's own header.
+    pub sequencing: Sequencing,
     /// DETH: the queue key.
     pub qkey: u32,
     /// DETH: the source QP number.
@@ -66,6 +69,7 @@ impl Headers {
             pkey: 0xffff,
             dest_qp,
             psn,
+            sequencing: Sequencing::NONE,
             qkey: 0,
             src_qp: 0,
             va: 0,
@@ -95,6 +99,10 @@ impl Headers {
     pub fn emit(&self, payload_len: usize, mut buffer: &mut [u8]) -> usize {
         let (out, opcode) = (&mut buffer, self.opcode);
         put(out, self.bth(payload_len));
+        if opcode.has(Extensions::SEQ_ETH) {
+            put(out, 0_u8);
+            put(out, self.sequencing);
+        }
         if opcode.has(Extensions::DETH) {
             put(out, Deth { qkey: self.qkey.to_be_bytes(), reserved: 0, src_qp: self.src_qp.into() });
         }
@@ -150,6 +158,10 @@ impl Headers {
             pkey: u16::from_be_bytes(bth.pkey),
             ..Self::new(opcode, bth.dest_qp.into(), bth.psn.into())
         };
+        if opcode.has(Extensions::SEQ_ETH) {
+            let [_, sequencing @ ..] = *take::<SeqEth>(rest)?;
+            headers.sequencing = bytemuck::cast(sequencing);
+        }
         if opcode.has(Extensions::DETH) {
             let deth: &Deth = take(rest)?;
             headers.qkey = u32::from_be_bytes(deth.qkey);

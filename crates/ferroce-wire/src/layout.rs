@@ -40,6 +40,9 @@ pub(crate) struct Deth {
     pub src_qp: U24,
 }
 
+/// The multipath mode's header: a reserved byte, and a [`Sequencing`](crate::multipath::Sequencing).
+pub(crate) type SeqEth = [u8; 8];
+
 /// RDMA extended transport header.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]

@@ -15,6 +15,7 @@ mod headers;
 pub mod icrc;
 mod ip;
 mod layout;
+pub mod multipath;
 mod opcode;
 mod packet;
 mod syndrome;
@@ -49,15 +50,20 @@ pub const TRIMMED_DSCP: u8 = 63;
 /// The length of the invariant CRC that ends every packet.
 pub const ICRC_LEN: usize = 4;
 
-/// The most that [`Opcode::header_len`] returns: a BTH and an AtomicETH.
-pub const MAX_HEADER_LEN: usize = size_of::<layout::Bth>() + size_of::<layout::AtomicEth>();
+/// The most that [`Opcode::header_len`] returns: a BTH and an AtomicETH, in the multipath mode.
+pub const MAX_HEADER_LEN: usize =
+    size_of::<layout::Bth>() + size_of::<layout::SeqEth>() + size_of::<layout::AtomicEth>();
 
 /// The largest path MTU.
 pub const MAX_PAYLOAD_LEN: usize = 4096;
 
-/// The longest packet: an RDMA WRITE Only with Immediate at the largest path MTU.
-pub const MAX_PACKET_LEN: usize =
-    size_of::<layout::Bth>() + size_of::<layout::Reth>() + size_of::<layout::ImmDt>() + MAX_PAYLOAD_LEN + ICRC_LEN;
+/// The longest packet: an RDMA WRITE Only with Immediate at the largest path MTU, in the multipath mode.
+pub const MAX_PACKET_LEN: usize = size_of::<layout::Bth>()
+    + size_of::<layout::SeqEth>()
+    + size_of::<layout::Reth>()
+    + size_of::<layout::ImmDt>()
+    + MAX_PAYLOAD_LEN
+    + ICRC_LEN;
 
 /// The destination QP number of every multicast packet.
 pub const MULTICAST_QPN: u32 = 0xff_ffff;

@@ -4,7 +4,7 @@ use core::fmt;
 
 use bitflags::bitflags;
 
-use crate::layout::{Aeth, AtomicAckEth, AtomicEth, Bth, CnpReserved, Deth, ImmDt, Reth};
+use crate::layout::{Aeth, AtomicAckEth, AtomicEth, Bth, CnpReserved, Deth, ImmDt, Reth, SeqEth};
 
 /// The transport service, from the top three bits of an opcode.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -92,7 +92,7 @@ pub enum Extra {
 }
 
 bitflags! {
-    /// The extension headers of a packet, in wire order.
+    /// The extension headers of a packet, in wire order but for the last, which comes first.
     #[derive(Clone, Copy)]
     pub(crate) struct Extensions: u8 {
         const DETH = 1;
@@ -102,6 +102,7 @@ bitflags! {
         const ATOMIC_ACK_ETH = 1 << 4;
         const IMM_OR_IETH = 1 << 5;
         const CNP_RESERVED = 1 << 6;
+        const SEQ_ETH = 1 << 7;
     }
 }
 
@@ -118,6 +119,7 @@ impl Extensions {
             + self.contains(Self::ATOMIC_ACK_ETH) as usize * size_of::<AtomicAckEth>()
             + self.contains(Self::IMM_OR_IETH) as usize * size_of::<ImmDt>()
             + self.contains(Self::CNP_RESERVED) as usize * size_of::<CnpReserved>()
+            + self.contains(Self::SEQ_ETH) as usize * size_of::<SeqEth>()
     }
 }
 
@@ -137,6 +139,9 @@ pub struct Opcode {
 const CNP_BYTE: u8 = 0x81;
 /// The first of the opcodes that are left to manufacturers.
 const EXTENDED_BYTE: u8 = 0xc0;
+const SELECTIVE_BYTE: u8 = 0xc1;
+/// The top bits of an RC opcode in the multipath mode.
+const SEQUENCED: u8 = 0xe0;
 const KINDS: usize = Kind::Cnp as usize + 1;
 
 static BY_BYTE: [Option<Opcode>; 256] = {
@@ -175,6 +180,9 @@ impl Opcode {
     /// An ACK or a NAK with a [`Report`](crate::extension::Report) as its payload. It is not standard.
     pub const EXTENDED_ACKNOWLEDGE: Self = Self::derive(EXTENDED_BYTE).unwrap();
 
+    /// An ACK with a [`Sack`](crate::multipath::Sack) as its payload. It is not standard.
+    pub const SELECTIVE_ACKNOWLEDGE: Self = Self::derive(SELECTIVE_BYTE).unwrap();
+
     /// The opcode with this meaning, if there is one. Kinds that never span packets are [`Position::Only`].
     #[inline]
     pub const fn new(transport: Transport, kind: Kind, position: Position, extra: Extra) -> Option<Self> {
@@ -185,6 +193,30 @@ impl Opcode {
     #[inline]
     pub const fn from_byte(byte: u8) -> Option<Self> {
         BY_BYTE[byte as usize]
+    }
+
+    /// Whether it is one that only ferroce knows.
+    #[inline]
+    pub const fn is_extension(self) -> bool {
+        self.byte >= EXTENDED_BYTE
+    }
+
+    /// Whether it belongs to the [multipath](crate::multipath) mode.
+    #[inline]
+    pub const fn is_multipath(self) -> bool {
+        self.byte >= SELECTIVE_BYTE
+    }
+
+    /// The multipath mode's form of an RC opcode. Any other stays as it is.
+    #[inline]
+    pub fn sequenced(self) -> Self {
+        Self::from_byte(self.byte | SEQUENCED).filter(|_| self.byte & SEQUENCED == 0).unwrap_or(self)
+    }
+
+    /// The reverse of [`sequenced`](Self::sequenced).
+    #[inline]
+    pub fn standard(self) -> Self {
+        Self::from_byte(self.byte & !SEQUENCED).filter(|_| self.byte >= SEQUENCED).unwrap_or(self)
     }
 
     /// The first byte of the BTH.
@@ -227,7 +259,7 @@ impl Opcode {
     #[inline]
     pub const fn has_payload(self) -> bool {
         matches!(self.kind, Kind::Send | Kind::Write | Kind::ReadResponse | Kind::AtomicWrite)
-            || self.byte == EXTENDED_BYTE
+            || matches!(self.byte, EXTENDED_BYTE | SELECTIVE_BYTE)
     }
 
     #[inline]
@@ -238,8 +270,10 @@ impl Opcode {
     const fn derive(byte: u8) -> Option<Self> {
         let (transport, (kind, position, extra)) = match (byte >> 5, operation(byte & 0x1f)) {
             _ if byte == CNP_BYTE => (Transport::Rc, (Kind::Cnp, Position::Only, Extra::None)),
-            _ if byte == EXTENDED_BYTE => (Transport::Rc, (Kind::Acknowledge, Position::Only, Extra::None)),
-            (0, Some(op)) => (Transport::Rc, op),
+            _ if matches!(byte, EXTENDED_BYTE | SELECTIVE_BYTE) => {
+                (Transport::Rc, (Kind::Acknowledge, Position::Only, Extra::None))
+            }
+            (0 | 7, Some(op)) => (Transport::Rc, op),
             (1, Some(op @ (Kind::Send | Kind::Write, _, Extra::None | Extra::Immediate))) => (Transport::Uc, op),
             (3, Some(op @ (Kind::Send, Position::Only, Extra::None | Extra::Immediate))) => (Transport::Ud, op),
             _ => return None,
@@ -252,7 +286,8 @@ impl Opcode {
             Kind::CompareSwap | Kind::FetchAdd => Extensions::ATOMIC_ETH,
             Kind::Cnp => Extensions::CNP_RESERVED,
         }
-        .union(Extensions::IMM_OR_IETH.when(!matches!(extra, Extra::None)));
+        .union(Extensions::IMM_OR_IETH.when(!matches!(extra, Extra::None)))
+        .union(Extensions::SEQ_ETH.when(byte >= SEQUENCED));
         let header_len = (size_of::<Bth>() + extensions.len()) as u8;
         Some(Self { byte, transport, kind, position, extra, extensions, header_len })
     }
@@ -300,6 +335,7 @@ impl Eq for Opcode {}
 impl fmt::Display for Opcode {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let transport = match self.transport {
+            Transport::Rc if self.is_multipath() => "Multipath RC",
             Transport::Rc => "RC",
             Transport::Uc => "UC",
             Transport::Ud => "UD",
@@ -310,6 +346,7 @@ impl fmt::Display for Opcode {
             Kind::ReadRequest => "RDMA READ Request",
             Kind::ReadResponse => "RDMA READ Response",
             Kind::Acknowledge if self.byte == EXTENDED_BYTE => "Extended Acknowledge",
+            Kind::Acknowledge if self.byte == SELECTIVE_BYTE => "Selective Acknowledge",
             Kind::Acknowledge => "Acknowledge",
             Kind::AtomicAcknowledge => "Atomic Acknowledge",
             Kind::CompareSwap => "CmpSwap",

@@ -18,13 +18,15 @@ fn opcodes() -> impl Iterator<Item = Opcode> {
 #[test]
 fn the_table_holds_exactly_these_opcodes_and_header_lengths() {
     let message = [12, 12, 12, 16, 12, 16, 28, 12, 12, 16, 28, 32];
-    let expected: Vec<(u8, usize)> = (0x00..)
+    let mut expected: Vec<(u8, usize)> = (0x00..)
         .zip(message)
         .chain((0x0c..).zip([28, 16, 12, 16, 16, 16, 24, 40, 40]))
         .chain([(0x16, 16), (0x17, 16), (0x1d, 28)])
         .chain((0x20..).zip(message))
-        .chain([(0x64, 20), (0x65, 24), (0x81, 28), (0xc0, 16)])
+        .chain([(0x64, 20), (0x65, 24), (0x81, 28), (0xc0, 16), (0xc1, 16)])
         .collect();
+    let sequenced = expected.iter().filter(|(byte, _)| *byte < 0x20).map(|(byte, len)| (byte + 0xe0, len + 8));
+    expected.extend(Vec::from_iter(sequenced));
     assert_eq!(opcodes().map(|op| (op.byte(), op.header_len())).collect::<Vec<_>>(), expected);
     assert_eq!(opcodes().map(Opcode::header_len).max(), Some(MAX_HEADER_LEN));
     let longest = opcodes().filter(|op| op.has_payload()).map(|op| Headers::new(op, 0, 0).packet_len(4096)).max();
@@ -33,7 +35,7 @@ fn the_table_holds_exactly_these_opcodes_and_header_lengths() {
 
 #[test]
 fn an_opcode_is_found_by_its_meaning() {
-    for op in opcodes().filter(|&op| op != Opcode::EXTENDED_ACKNOWLEDGE) {
+    for op in opcodes().filter(|op| !op.is_extension()) {
         assert_eq!(Opcode::new(op.transport(), op.kind(), op.position(), op.extra()), Some(op));
     }
     assert_eq!(Opcode::new(Transport::Uc, Kind::ReadRequest, Position::Only, Extra::None), None);

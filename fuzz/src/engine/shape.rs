@@ -3,7 +3,7 @@
 use arbitrary::Arbitrary;
 use ferroce_engine::Settings;
 use ferroce_provider::QpType;
-use ferroce_transport::{Dcqcn, Hpcc, Irn, Timely, Transport};
+use ferroce_transport::{Credit, Dcqcn, Hpcc, Irn, Reps, Timely, Transport};
 
 use super::fixture::*;
 
@@ -34,7 +34,7 @@ fn selective() -> Transport {
     Transport::default().with_loss_recovery(Irn::default())
 }
 
-const TUNINGS: [fn(&mut Settings); 8] = [
+const TUNINGS: [fn(&mut Settings); 10] = [
     |_| {},
     |settings| settings.hardware = true,
     |settings| settings.transport = selective(),
@@ -45,6 +45,8 @@ const TUNINGS: [fn(&mut Settings); 8] = [
     },
     |settings| settings.transport = Transport::default().with_congestion_control(Dcqcn::default()),
     |settings| settings.transport = Transport::default().with_congestion_control(Timely::default()),
+    |settings| settings.transport = Transport::default().with_multipath(Reps::default()),
+    |settings| settings.transport = Transport::default().with_congestion_control(Credit::default()),
 ];
 
 impl Shape {

@@ -183,7 +183,7 @@ impl<M: Memory> Engine<M> {
     /// When to call [`handle_timeout`](Self::handle_timeout). It may turn out to have nothing to do.
     #[inline]
     pub fn poll_timeout(&self) -> Time {
-        self.scheduler.timers.earliest().min(self.review.due)
+        self.scheduler.timers.earliest().min(self.review.due).min(self.scheduler.device.grantor.deadline)
     }
 
     /// Runs the timers that are due, and tells whether a peer failed to answer in time.
@@ -199,6 +199,11 @@ impl<M: Memory> Engine<M> {
                     lanes.serve_inbound(&mut roce.verbs, &device.core);
                 }
             });
+        }
+        while let Some(grant) = self.scheduler.device.grantor.poll(now) {
+            if self.qps.contains(grant.sender) {
+                self.visit(grant.sender, |pair, _| pair.roce.grant(grant.bytes));
+            }
         }
         if self.review.due <= now {
             self.review_pollers(now);

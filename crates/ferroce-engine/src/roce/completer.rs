@@ -250,6 +250,9 @@ impl Qp {
     }
 
     fn go_back<M>(&mut self, device: &mut Device<M>, loss: Loss) {
+        if loss == Loss::Timeout && self.probe_stream(device.now) {
+            return self.restart_timers(device);
+        }
         self.tell_of_loss(device, loss);
         // A software peer that is silent is more often slow than deaf.
         self.rewind(device, if loss == Loss::Gap || device.settings.hardware { Pace::Open } else { Pace::OnePacket });
@@ -282,6 +285,10 @@ impl Qp {
 
     /// A lost last packet, ACK or NAK has no successor to reveal it, and the timeout is far off.
     pub(super) fn on_probe_timeout<M>(&mut self, device: &mut Device<M>) {
+        // That mode has timers of its own.
+        if self.is_multipath() {
+            return;
+        }
         let is_lossy = self.path.is_some_and(|path| device.paths.probe_delay(path, device.now, None).is_some());
         if let Some(delay) = self.tail_probe_delay(device).filter(|_| !is_lossy) {
             // Round trips grow as a burst fills the queues, and may have earned a longer wait by now.

@@ -27,11 +27,11 @@ use std::sync::Arc;
 
 use ferroce_transport::{Connection, Feedback, Hop, MAX_HELD};
 use ferroce_wire::extension::Offer;
-use ferroce_wire::{Headers, Kind, Opcode, Packet, flow_label, source_port};
+use ferroce_wire::{Headers, Kind, Packet, flow_label, source_port};
 use rand::rngs::StdRng;
 use rand::{RngCore, SeedableRng};
 
-use self::control::{Control, Spares};
+use self::control::{Control, Grantor, Spares};
 use self::notifier::Notifier;
 use self::path::{Paths, Standing, Turn};
 use self::replies::Replies;
@@ -52,6 +52,7 @@ pub(crate) struct Device<M> {
     offer: Offer,
     hold: u32,
     spares: Spares,
+    pub(crate) grantor: Grantor,
     /// What has come in for QPs that report telemetry.
     bytes_in: u64,
     /// Changes whenever a QP sends something again or starts afresh.
@@ -67,7 +68,19 @@ impl<M> Device<M> {
         offer.set(Offer::MARKS, feedback.marks);
         offer.set(Offer::TELEMETRY, feedback.telemetry);
         let (now, paths, spares) = (Time::default(), Paths::new(&settings), Spares::default());
-        Self { core, now, settings, paths, feedback, offer, hold, spares, bytes_in: 0, epoch: 0 }
+        Self {
+            core,
+            now,
+            settings,
+            paths,
+            feedback,
+            offer,
+            hold,
+            spares,
+            grantor: Grantor::NONE,
+            bytes_in: 0,
+            epoch: 0,
+        }
     }
 
     #[inline]
@@ -155,7 +168,7 @@ impl Qp {
             && match packet.headers.opcode.kind() {
                 _ if self.control.is_some() => self.handle_controlled(device, route, packet, hops),
                 // We made no offer.
-                Kind::Acknowledge if packet.headers.opcode == Opcode::EXTENDED_ACKNOWLEDGE => false,
+                _ if packet.headers.opcode.is_extension() || self.is_trimmed(route, packet) => false,
                 Kind::Acknowledge | Kind::AtomicAcknowledge | Kind::ReadResponse => {
                     self.handle_response(device, packet)
                 }
@@ -165,6 +178,17 @@ impl Qp {
         if !used {
             self.verbs.counters.others().dropped_pkts += 1;
         }
+    }
+
+    /// Whether a switch has cut off the payload. The ordinary mode takes that for a loss.
+    #[inline]
+    fn is_trimmed(&self, route: &Route, packet: &Packet<'_>) -> bool {
+        // A connection that has this DSCP by its own choice still gets its empty messages.
+        route.has_trimmed_dscp()
+            && packet.payload.is_empty()
+            && packet.headers.opcode.has_payload()
+            && self.verbs.is_reliable()
+            && self.verbs.peer.is_some_and(|peer| !peer.route.has_trimmed_dscp())
     }
 
     pub(crate) fn handle_timeout<M: Memory>(&mut self, device: &mut Device<M>) {

@@ -18,7 +18,10 @@ impl Qp {
     pub(super) fn on_mark<M>(&mut self, device: &Device<M>, headers: &Headers) {
         self.verbs.counters.others().np_ecn_marked_roce_packets += 1;
         // Slowing the peer's data would do nothing about a queue that only its ACKs are in.
-        if !self.verbs.is_reliable() || matches!(headers.opcode.kind(), Kind::Acknowledge | Kind::Cnp) {
+        if !self.verbs.is_reliable()
+            || matches!(headers.opcode.kind(), Kind::Acknowledge | Kind::Cnp)
+            || device.feedback.cnp_interval == std::time::Duration::MAX
+        {
             return;
         }
         if device.now < self.notifier.quiet_until {

@@ -12,7 +12,7 @@ use crate::settings::frame_bytes;
 use crate::{Extent, Link, Payload, Time, psn};
 
 /// The credit count that says "this responder does not count credits".
-const NO_CREDITS: Syndrome = Syndrome::Ack { credits: 31 };
+pub(super) const NO_CREDITS: Syndrome = Syndrome::Ack { credits: 31 };
 
 /// The most response packets in one turn, so that a long READ does not shut other QPs out.
 const RESPONSES_PER_TURN: u32 = 64;
@@ -61,7 +61,7 @@ pub(super) struct Replies {
     resources: VecDeque<Resource>,
     /// How many of them have packets to send.
     unsent: u8,
-    pending_ack: Option<PendingAck>,
+    pub(super) pending_ack: Option<PendingAck>,
     /// When the last message came, unless the program has posted since.
     unanswered: Option<Time>,
     prompt_replies: u8,
@@ -95,6 +95,21 @@ impl Replies {
     /// The first PSN of the oldest READ or atomic that is remembered.
     pub(super) fn oldest_psn(&self) -> Option<u32> {
         self.resources.front().map(|resource| resource.first_psn)
+    }
+
+    /// How many packets the responses have yet to send.
+    #[inline]
+    pub(super) fn unsent_packets(&self) -> u64 {
+        if self.unsent == 0 { 0 } else { self.resources.iter().map(|it| u64::from(it.end - it.next)).sum() }
+    }
+
+    /// The resource that sends next, with its packet's key and address, or with an atomic's result.
+    pub(super) fn next_response(&self, mtu: u32) -> Option<(usize, u32, u64)> {
+        let (index, resource) = self.resources.iter().enumerate().find(|(_, resource)| resource.next < resource.end)?;
+        Some(match resource.answer {
+            Answer::Data { va, rkey, .. } => (index, rkey, va + u64::from(resource.next * mtu)),
+            Answer::Original(original) => (index, 0, original),
+        })
     }
 
     pub(super) fn forget_responses(&mut self) {
@@ -235,6 +250,9 @@ impl Qp {
     }
 
     pub(super) fn send_replies<M>(&mut self, device: &mut Device<M>, link: &mut impl Link) {
+        if self.is_multipath() {
+            return self.spray_replies(device, link);
+        }
         let mut left = RESPONSES_PER_TURN;
         while left > 0 && self.replies.unsent > 0 && link.has_room() && !self.are_responses_paused() {
             let Some(index) = self.replies.resources.iter().position(|resource| resource.next < resource.end) else {
@@ -260,7 +278,7 @@ impl Qp {
 
     /// Sends the next packet of a response, or up to `most` from its middle, and returns how many.
     #[inline]
-    fn send_response<M>(
+    pub(super) fn send_response<M>(
         &mut self,
         device: &Device<M>,
         link: &mut impl Link,
@@ -315,7 +333,7 @@ impl Qp {
 
     /// The memory of a READ went away before its response was sent.
     #[cold]
-    fn abandon_response<M>(&mut self, device: &mut Device<M>, index: usize, fault: KeyFault) {
+    pub(super) fn abandon_response<M>(&mut self, device: &mut Device<M>, index: usize, fault: KeyFault) {
         let resource = &mut self.replies.resources[index];
         let psn = psn::add(resource.first_psn, resource.next);
         if resource.served {
@@ -344,12 +362,8 @@ impl Qp {
         }
     }
 
-    fn send_pending_ack(&mut self, link: &mut impl Link) {
-        if self.replies.unsent > 0 || !link.has_room() {
-            return;
-        }
-        self.release_ack();
-        let (Some(peer), Some(pending_ack)) = (&self.verbs.peer, self.replies.pending_ack.take()) else { return };
+    #[inline]
+    pub(super) fn ack_headers(&self, pending_ack: PendingAck) -> Option<Headers> {
         let expected = self.verbs.expected;
         let (psn, syndrome) = match pending_ack {
             PendingAck::Ack => (psn::before(expected), NO_CREDITS),
@@ -359,14 +373,26 @@ impl Qp {
             }
             PendingAck::Refused { psn, code } => (psn, Syndrome::Nak(code)),
         };
-        let mut headers = Headers::new(Opcode::RC_ACKNOWLEDGE, peer.qp_num, psn);
-        (headers.syndrome, headers.msn) = (syndrome, self.responder.msn);
+        let headers = Headers::new(Opcode::RC_ACKNOWLEDGE, self.verbs.peer.as_ref()?.qp_num, psn);
+        Some(Headers { syndrome, msn: self.responder.msn, ..headers })
+    }
+
+    fn send_pending_ack(&mut self, link: &mut impl Link) {
+        if self.is_multipath() {
+            return self.spray_pending_ack(link);
+        }
+        if self.replies.unsent > 0 || !link.has_room() {
+            return;
+        }
+        self.release_ack();
+        let Some(pending_ack) = self.replies.pending_ack.take() else { return };
+        let Some(mut headers) = self.ack_headers(pending_ack) else { return };
         if self.control.is_some() && self.send_report(link, pending_ack, headers) {
             return;
         }
         if pending_ack == PendingAck::Ack {
             // Soft-RoCE takes an ACK with a READ's own PSN for its completion, though the response was lost.
-            headers.psn = self.replies.last_without_response(expected);
+            headers.psn = self.replies.last_without_response(self.verbs.expected);
         }
         if let Some(peer) = &self.verbs.peer {
             // With no payload there is nothing that could fault.

@@ -307,7 +307,11 @@ impl Qp {
             return true;
         }
         if let Some(every) = device.settings.ack_every {
-            return ends_request || requester.unrequested / path::cost(self.verbs.mtu) + 1 >= every;
+            let is_due = ends_request || requester.unrequested / path::cost(self.verbs.mtu) + 1 >= every;
+            // On sockets the shared window may close before the count is reached.
+            if is_due || device.settings.hardware {
+                return is_due;
+            }
         }
         let more_follows = || {
             let next = requester.cursor + 1;

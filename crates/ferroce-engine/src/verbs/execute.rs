@@ -232,6 +232,29 @@ impl Qp {
         Ok(())
     }
 
+    /// Places a full packet of the WRITE in progress, `lead` packets before its turn, and tells whether it could.
+    ///
+    /// The last packet always waits for its turn. When this one's comes, [`pass_placed`](Self::pass_placed) counts it.
+    pub(crate) fn place_ahead<M: Memory>(&mut self, core: &Core<M>, lead: u32, payload: impl Source) -> bool {
+        let Some(Message { kind: Kind::Write, offset, va, rkey, length }) = self.message else { return false };
+        let (offset, len) = (u64::from(offset) + u64::from(lead) * u64::from(self.mtu), self.mtu);
+        let place = |addr| payload.place(&core.memory, Extent { addr, len }, 0);
+        offset + u64::from(len) < length.into()
+            && self.attr.access.unwrap_or_default().contains(Access::REMOTE_WRITE)
+            && self.accessor.remote(&core.keys, (rkey, va + offset, len), Access::REMOTE_WRITE, place).is_ok()
+    }
+
+    /// Moves past the expected packet, which was placed ahead.
+    pub(crate) fn pass_placed(&mut self) {
+        // A peer that contradicts itself may have begun another message since.
+        if let Some(message) =
+            self.message.as_mut().filter(|it| it.kind == Kind::Write && it.length - it.offset > self.mtu)
+        {
+            message.offset += self.mtu;
+            self.expected = crate::psn::add(self.expected, 1);
+        }
+    }
+
     /// Only a WRITE's last packet takes a receive. So one that is longer than that has its key checked first.
     #[inline(never)]
     fn check_write_target<M>(&mut self, core: &Core<M>, message: &Message) -> Result<(), RequestFault> {

@@ -3,7 +3,8 @@
 use std::time::Duration;
 
 use ferroce_testkit::seeded::seeded;
-use ferroce_transport::{Hpcc, Irn, Transport};
+use ferroce_transport::{Credit, Hpcc, Irn, Reps, Transport};
+use ferroce_wire::multipath::Sequencing;
 use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::sample::select;
@@ -18,6 +19,15 @@ const EXTENDED: Setup = Setup {
     tune: |settings| {
         settings.transport =
             Transport::default().with_congestion_control(Hpcc::default()).with_loss_recovery(Irn::default());
+        settings.peers_agree = true;
+    },
+    ..RC
+};
+
+const MULTIPATH: Setup = Setup {
+    tune: |settings| {
+        settings.transport =
+            Transport::default().with_multipath(Reps::default()).with_congestion_control(Credit::default());
         settings.peers_agree = true;
     },
     ..RC
@@ -77,11 +87,11 @@ fn reconnect(p: &mut Pair, setup: Setup, posted: [u64; 2]) {
 }
 
 proptest! {
-    #![proptest_config(seeded(280))]
+    #![proptest_config(seeded(340))]
 
     #[test]
     fn nothing_panics_is_lost_or_lands_outside_the_region(
-        setup in select(vec![RC, RC, Setup { psn: 0xff_fffe, max_dest_rd_atomic: 1, link_room: 1, ..RC }, EXTENDED, EXTENDED, UC, UD]),
+        setup in select(vec![RC, RC, Setup { psn: 0xff_fffe, max_dest_rd_atomic: 1, link_room: 1, ..RC }, EXTENDED, EXTENDED, MULTIPATH, MULTIPATH, UC, UD]),
         peer_answers: bool,
         steps in vec(steps(), 0..120),
     ) {
@@ -91,7 +101,8 @@ proptest! {
         }
         p.b.engine.dereg_mr(p.b.mr.handle).unwrap();
         p.b.mr = p.b.register(OPEN.start, OPEN.len(), RIGHTS);
-        let mut posted = [0; 2];
+        let (mut posted, mut number) = ([0; 2], 0);
+        let is_multipath = p.b.engine.sending(p.b.qp.handle).is_some_and(|(window, _)| window == u64::MAX);
         for step in steps {
             match step {
                 Step::Packet { headers, skew, len, true_key } => {
@@ -106,7 +117,20 @@ proptest! {
                     let rkey = if true_key { p.b.mr.rkey } else { headers.imm_or_rkey };
                     // As a report it has the right version, up to 11 hops, and noise for all else.
                     let noise = p.a.ram.get(headers.imm_or_rkey as usize % (SIZE / 2), len);
-                    let payload = [&[1, headers.imm_or_rkey as u8 % 12], &noise[..]].concat();
+                    let mut payload = [&[1, headers.imm_or_rkey as u8 % 12], &noise[..]].concat();
+                    let mut headers = headers;
+                    if is_multipath {
+                        // Each pair of packets comes in the wrong order, and a SACK is of the first few packets.
+                        headers.sequencing = Sequencing::new(number ^ 1, 1, headers.va, headers.dma_len.into());
+                        headers.opcode = if headers.opcode == Opcode::EXTENDED_ACKNOWLEDGE {
+                            let (near, far) = (headers.imm_or_rkey as u8 % 4, headers.dma_len as u8);
+                            payload.splice(..0, [far, 0, 0, near, 0, 0, far, 0, 0, near, 0, 1, far | 1, 0, 0, near]);
+                            Opcode::SELECTIVE_ACKNOWLEDGE
+                        } else {
+                            number += 1;
+                            headers.opcode.sequenced()
+                        };
+                    }
                     p.inject(A, Headers { psn, rkey, qkey: QKEY, ..headers }, &payload[..len]);
                 }
                 Step::Post(op, len) => {
@@ -125,6 +149,7 @@ proptest! {
             if p.b.state() == QpState::Error {
                 p.transmit();
                 reconnect(&mut p, setup, std::mem::take(&mut posted));
+                number = 0;
             }
         }
         reconnect(&mut p, setup, posted);

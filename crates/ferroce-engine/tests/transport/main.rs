@@ -17,6 +17,7 @@ mod keys;
 mod lanes;
 mod messages;
 mod model;
+mod multipath;
 mod posting;
 mod probes;
 mod reads;

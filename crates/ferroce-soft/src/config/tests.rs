@@ -27,9 +27,12 @@ fn every_option_survives_the_environment() {
         "on",
         "connectx-3",
         "8MiB",
-        "dcqcn",
+        "dcqcn,g=1/16",
+        "reps",
+        "128",
         "irn",
         "25Gbps",
+        "1ms",
         "4",
     ];
     assert_eq!(values.len(), OPTIONS.len());

@@ -1,6 +1,7 @@
 //! A QP's controller, with what the engine measures for it and what it last answered.
 
 use std::collections::VecDeque;
+use std::time::Duration;
 
 use arrayvec::ArrayVec;
 use ferroce_transport::{Ack, Controller, Hop, MAX_HOPS};
@@ -33,6 +34,9 @@ pub(super) struct CcState {
     delivered: u64,
     /// PSNs that asked for an ACK, and when they left.
     timed: VecDeque<(u64, Time)>,
+    /// Whether every ACK is to have a round trip, and the latest for those that cannot be timed.
+    times_all: bool,
+    last_rtt: Duration,
     /// The peer's last report, with the counts in its hops widened so that they do not wrap.
     marked: u32,
     hops: ArrayVec<Hop, MAX_HOPS>,
@@ -52,6 +56,8 @@ impl CcState {
             in_flight: 0,
             delivered: 0,
             timed: VecDeque::with_capacity(TIMED),
+            times_all: settings.transport.feedback().round_trips,
+            last_rtt: settings.base_rtt,
             marked: 0,
             hops: ArrayVec::new(),
         };
@@ -106,9 +112,10 @@ impl CcState {
     }
 
     /// Times a new packet, unless that would crowd the samples into one part of the flight.
-    pub(super) fn time(&mut self, now: Time, psn: u64, unacked: u64) {
+    pub(super) fn time(&mut self, now: Time, psn: u64, unacked: u64, asks_for_ack: bool) {
         let spacing = (psn - unacked) / (TIMED as u64 / 2);
-        if self.timed.len() < TIMED && self.timed.back().is_none_or(|&(last, _)| psn >= last + spacing) {
+        let has_room = || self.timed.len() < TIMED && self.timed.back().is_none_or(|&(last, _)| psn >= last + spacing);
+        if self.times_all || asks_for_ack && has_room() {
             self.timed.push_back((psn, now));
         }
     }
@@ -118,13 +125,29 @@ impl CcState {
         self.timed.clear();
     }
 
-    pub(super) fn on_ack(&mut self, now: Time, unacked: u64, bytes: u64, report: Option<&Report<'_>>) {
+    fn count_ack(&mut self, bytes: u64) -> Ack<'static> {
         (self.delivered, self.unanswered) = (self.delivered + bytes, false);
         let mut ack = Ack::default();
         (ack.bytes, ack.delivered, ack.in_flight) = (bytes, self.delivered, self.in_flight);
+        ack
+    }
+
+    /// The multipath mode's [`on_ack`](Self::on_ack).
+    pub(super) fn on_delivery(&mut self, now: Time, bytes: u64, rtt: Option<Duration>, is_marked: bool) {
+        let mut ack = self.count_ack(bytes);
+        self.last_rtt = rtt.unwrap_or(self.last_rtt);
+        (ack.rtt, ack.marked) = (Some(self.last_rtt), if is_marked { bytes } else { 0 });
+        self.tell(now, |controller| controller.on_ack(now, &ack));
+    }
+
+    pub(super) fn on_ack(&mut self, now: Time, unacked: u64, bytes: u64, report: Option<&Report<'_>>) {
+        let mut ack = self.count_ack(bytes);
         while let Some(&(_, sent)) = self.timed.front().filter(|&&(psn, _)| psn < unacked) {
             ack.rtt = Some(now - sent);
             self.timed.pop_front();
+        }
+        if self.times_all {
+            self.last_rtt = *ack.rtt.get_or_insert(self.last_rtt);
         }
         if let Some(report) = report {
             // A report that was overtaken counts backwards.

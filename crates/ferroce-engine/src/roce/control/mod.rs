@@ -1,4 +1,4 @@
-//! A reliable QP under a chosen congestion control or loss recovery. Without either, none of this runs.
+//! A reliable QP under a chosen congestion control, load balancing or loss recovery. Without any, none of this runs.
 //!
 //! | Module | Holds |
 //! |---|---|
@@ -6,8 +6,10 @@
 //! | [`repair`] | the recovery scheme, and the packets that it sends again |
 //! | [`reporter`], [`reorder`] | the responder's side of what is not standard |
 //! | [`sender`] | when a request packet may leave, and what its answers show |
+//! | [`multipath`] | the multipath mode, which takes the place of the three before it |
 
 mod cc;
+mod multipath;
 mod pacer;
 mod reorder;
 mod repair;
@@ -20,6 +22,8 @@ use ferroce_wire::extension::Offer;
 use ferroce_wire::{Kind, Packet};
 
 use self::cc::CcState;
+pub(super) use self::multipath::Grantor;
+use self::multipath::Multipath;
 pub(super) use self::reorder::Spares;
 use self::repair::Repairer;
 use self::reporter::Reporter;
@@ -31,6 +35,7 @@ use crate::{Memory, Route, Time};
 
 pub(super) struct Control {
     cc: Option<CcState>,
+    multipath: Option<Box<Multipath>>,
     repairer: Option<Repairer>,
     reporter: Reporter,
     sender: Sender,
@@ -60,19 +65,22 @@ impl Qp {
         let Some(peer) = self.verbs.peer.as_mut().filter(|_| self.path.is_some() && !transport.is_default()) else {
             return;
         };
-        if transport.congestion_control().is_some() {
+        if transport.congestion_control().is_some() || transport.is_multipath() {
             peer.route.make_ecn_capable();
         }
         // A new address vector in SQD changes the way, not the peer or what it has agreed to.
         if self.control.is_some() {
             return;
         }
-        let (settings, connection) = (&device.settings, device.connection(self.verbs.qp_num, self.verbs.mtu));
+        let connection = device.connection(self.verbs.qp_num, self.verbs.mtu);
+        let multipath = device.settings.transport.is_multipath().then(|| Multipath::new(device, &connection));
+        let (settings, transport) = (&device.settings, &device.settings.transport);
         let controller = transport.congestion_control().map(|algorithm| algorithm.start(&connection));
         let mut reporter = Reporter::default();
         reporter.agreed = if settings.peers_agree { device.offer } else { Offer::empty() };
         self.control = Some(Box::new(Control {
             cc: controller.map(|controller| CcState::new(controller, settings, device.now)),
+            multipath,
             repairer: transport.loss_recovery().map(|scheme| Repairer::new(scheme.start(&connection))),
             sender: Sender::new(reporter.agreed != device.offer),
             reporter,
@@ -88,13 +96,16 @@ impl Qp {
     pub(super) fn stop_control<M>(&mut self, device: &mut Device<M>) {
         self.notifier = Notifier::default();
         self.discard_held(device);
-        self.control = None;
+        if self.control.take().is_some() {
+            device.grantor.tell(|receiver| receiver.on_close(self.verbs.index()));
+        }
     }
 
     /// Gives back the buffers of early packets, which the device's other QPs need.
     pub(super) fn discard_held<M>(&mut self, device: &mut Device<M>) {
         if let Some(control) = &mut self.control {
             control.reporter.hold.clear(&mut device.spares);
+            control.multipath.iter_mut().for_each(|multipath| multipath.stop(&mut device.spares));
         }
     }
 
@@ -102,7 +113,16 @@ impl Qp {
     fn with_cc(&mut self, action: impl FnOnce(&mut CcState)) {
         if let Some(cc) = self.control.as_mut().and_then(|control| control.cc.as_mut()) {
             action(cc);
-            self.timers.set(Timer::Cc, cc.deadline());
+            self.follow_deadlines();
+        }
+    }
+
+    /// The controller and the multipath mode share a timer.
+    #[inline]
+    fn follow_deadlines(&mut self) {
+        if let Some(Control { cc, multipath, .. }) = self.control.as_deref() {
+            let deadline = cc.as_ref().map_or(Time::NEVER, CcState::deadline);
+            self.timers.set(Timer::Cc, multipath.as_ref().map_or(deadline, |it| it.deadline().min(deadline)));
         }
     }
 
@@ -115,7 +135,11 @@ impl Qp {
         packet: &Packet<'_>,
         hops: &[Hop],
     ) -> bool {
+        if let Some(used) = self.handle_multipath(device, route, packet) {
+            return used;
+        }
         match packet.headers.opcode.kind() {
+            _ if packet.headers.opcode.is_multipath() || self.is_trimmed(route, packet) => false,
             Kind::Acknowledge | Kind::AtomicAcknowledge | Kind::ReadResponse => self.handle_feedback(device, packet),
             Kind::Cnp => self.on_cnp(device.now),
             _ => self.handle_reported_request(device, route, packet, hops),
@@ -137,7 +161,9 @@ impl Qp {
     }
 
     pub(super) fn on_cc_timeout(&mut self, now: Time) {
+        self.detect_losses(now, false);
         self.with_cc(|cc| cc.handle_timeout(now));
+        self.follow_deadlines();
     }
 
     pub(super) fn tell_of_loss<M>(&mut self, device: &Device<M>, loss: Loss) {
@@ -156,7 +182,11 @@ impl Qp {
     /// Whether the rate holds responses back. A failed QP has no timers, and its peer is waiting for the NAK behind them.
     #[inline]
     pub(super) fn are_responses_paused(&self) -> bool {
-        self.control.as_ref().and_then(|control| control.cc.as_ref()).is_some_and(|cc| {
+        let Some(control) = &self.control else { return false };
+        if let Some(multipath) = &control.multipath {
+            return self.verbs.state() != QpState::Error && !control.may_spray(multipath);
+        }
+        control.cc.as_ref().is_some_and(|cc| {
             // Only on a NIC is a request that may leave sure to do so: it shares no window.
             let yields = || cc.hardware && !cc.responses_next && cc.pacer.is_limiting() && self.may_send();
             self.verbs.state() != QpState::Error && (cc.pacer.is_paused() || yields())
@@ -166,8 +196,9 @@ impl Qp {
     /// Whether a packet is to be sent again, and may be.
     #[inline]
     pub(super) fn has_repair(&self) -> bool {
-        self.control
-            .as_ref()
-            .is_some_and(|control| control.must_resend() && !control.is_paused() && self.verbs.can_send())
+        self.control.as_ref().is_some_and(|control| match &control.multipath {
+            Some(multipath) => self.has_upkeep(control, multipath),
+            None => control.must_resend() && !control.is_paused() && self.verbs.can_send(),
+        })
     }
 }

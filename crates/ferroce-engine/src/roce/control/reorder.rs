@@ -2,10 +2,9 @@
 
 use std::collections::VecDeque;
 
-use ferroce_provider::Result;
 use ferroce_wire::{Headers, Packet};
 
-use crate::allocation::{check_memory, no_memory};
+use crate::allocation::check_memory;
 use crate::psn;
 
 /// The most packets that all of a device's QPs hold together: 16 MiB at the largest MTU.
@@ -24,6 +23,20 @@ pub(crate) struct Spares {
 }
 
 impl Spares {
+    /// A copy of the packet, unless the device holds its most, or the memory is not there.
+    pub(super) fn lend(&mut self, packet: &Packet<'_>) -> Option<Early> {
+        let len = packet.payload.len();
+        if self.buffers.last().is_none_or(|buffer| buffer.capacity() < len) {
+            // Taking a buffer back cannot fail.
+            self.buffers.try_reserve(self.lent + 1).ok()?;
+            check_memory(len).ok()?;
+        }
+        self.lent = Some(self.lent + 1).filter(|&lent| lent <= DEVICE_LIMIT)?;
+        let mut payload = self.buffers.pop().unwrap_or_default();
+        packet.payload.clone_into(&mut payload);
+        Some(Early { headers: packet.headers, payload })
+    }
+
     pub(super) fn take_back(&mut self, early: Early) {
         self.lent -= 1;
         self.buffers.push(early.payload);
@@ -45,26 +58,8 @@ impl ReorderBuffer {
     pub(super) fn insert(&mut self, spares: &mut Spares, packet: &Packet<'_>) -> bool {
         let place = self.packets.binary_search_by(|held| psn::distance(packet.headers.psn, held.headers.psn).cmp(&0));
         let Err(place) = place else { return true };
-        if spares.lent == DEVICE_LIMIT || self.make_room(spares, packet.payload.len()).is_err() {
-            return false;
-        }
-        spares.lent += 1;
-        let mut payload = spares.buffers.pop().unwrap_or_default();
-        packet.payload.clone_into(&mut payload);
-        self.packets.insert(place, Early { headers: packet.headers, payload });
-        true
-    }
-
-    /// Fails if one more packet needs memory that is not there.
-    fn make_room(&mut self, spares: &mut Spares, len: usize) -> Result<()> {
-        let has_buffer = spares.buffers.last().is_some_and(|buffer| buffer.capacity() >= len);
-        if has_buffer && self.packets.len() < self.packets.capacity() {
-            return Ok(());
-        }
-        self.packets.try_reserve(1).map_err(no_memory)?;
-        // Taking a buffer back cannot fail.
-        spares.buffers.try_reserve(spares.lent + 1).map_err(no_memory)?;
-        check_memory(len)
+        let early = self.packets.try_reserve(1).ok().and_then(|()| spares.lend(packet));
+        early.map(|early| self.packets.insert(place, early)).is_some()
     }
 
     /// The first packet, unless a gap remains before it.

@@ -55,6 +55,9 @@ impl Qp {
 
     /// The scheme's timeout for the packets now in flight, whose wait starts now.
     pub(in crate::roce) fn start_recovery_timeout(&mut self, now: Time) -> Option<Duration> {
+        if self.is_multipath() {
+            return None;
+        }
         let (repairer, requester) = self.repairer()?;
         repairer.waiting_since = now;
         repairer.follow(requester);
@@ -110,6 +113,9 @@ impl Qp {
 
     /// These take no turn at the path's window: they have their share of it, and it may be waiting for them.
     pub(in crate::roce) fn send_repairs<M: Memory>(&mut self, device: &mut Device<M>, link: &mut impl Link) {
+        if self.is_multipath() {
+            return self.spray_repairs(device, link);
+        }
         for _ in 0..RESENDS_PER_TURN {
             if !link.has_room() || !self.has_repair() {
                 return;

@@ -59,6 +59,9 @@ impl Qp {
     /// Whether the next request packet may leave. A full window lets one more through if no ACK is on its way.
     #[inline(never)]
     pub(in crate::roce) fn is_permitted(&self, control: &Control) -> bool {
+        if let Some(multipath) = &control.multipath {
+            return self.may_spray_request(control, multipath);
+        }
         let requester = &self.requester;
         let must_wait = |cc: &CcState| {
             cc.pacer.is_paused()
@@ -90,6 +93,9 @@ impl Qp {
         let (now, psn, is_new) = (device.now, self.requester.next, self.requester.next == self.requester.highest);
         if self.verbs.sq[self.requester.cursor].packets == 0 {
             return self.send_next(device, link, left, false);
+        }
+        if self.is_multipath() {
+            return self.spray_request(device, link);
         }
         let (bytes, frames) = self.next_size(device);
         let is_read = matches!(self.verbs.sq[self.requester.cursor].op, SendOp::Read(_));
@@ -123,8 +129,8 @@ impl Qp {
         }
         self.with_cc(|cc| {
             cc.in_flight += bytes;
-            if asked && is_new {
-                cc.time(now, psn, unacked);
+            if is_new {
+                cc.time(now, psn, unacked, asked);
             }
             if is_read {
                 cc.read_pacer.charge(inward);

@@ -334,7 +334,7 @@ impl<'a> Checker<'a> {
             let End { qp_type, counter: (offset, value), .. } = self.ends[end];
             assert_eq!(self.host(end ^ 1).ram.word(offset), value, "an atomic was lost or repeated");
             assert_eq!(self.host(end).state(), QpState::Rts);
-            let undisturbed = faults.loss + faults.duplicate + faults.reorder == 0;
+            let undisturbed = faults.loss + faults.duplicate + faults.reorder == 0 && faults.failure.is_none();
             if qp_type == QpType::Rc || undisturbed && self.host(end).counters().out_of_buffer == 0 {
                 assert_eq!(self.ends[end].incoming.len(), 0, "messages never arrived");
             }

@@ -13,7 +13,7 @@ use ferroce_testkit::seeded::seeded;
 use proptest::prelude::*;
 use proptest::test_runner::TestRunner;
 pub(crate) use scenario::servings;
-use scenario::{Scenario, with_lanes, with_packets, with_short_requests};
+use scenario::{Scenario, with_lanes, with_multipath, with_packets, with_short_requests};
 
 fn check(scenario: &Scenario) -> usize {
     let mut checker = Checker::new(scenario);
@@ -26,6 +26,11 @@ proptest! {
 
     #[test]
     fn every_request_completes_once_in_order_with_the_right_bytes(scenario in with_packets()) {
+        check(&scenario);
+    }
+
+    #[test]
+    fn in_the_multipath_mode_it_does_so_though_a_link_fails(scenario in with_multipath()) {
         check(&scenario);
     }
 

@@ -5,7 +5,8 @@ use std::time::Duration;
 
 use ferroce_engine::Settings;
 use ferroce_provider::QpType;
-use ferroce_transport::{Dcqcn, Hpcc, Irn, Timely, Transport};
+use ferroce_transport::{Bitmap, Credit, Dcqcn, Hpcc, Irn, Nscc, Oblivious, Reps, Swift, Timely, Transport};
+use ferroce_wire::extension::Offer;
 use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::sample::{Index, select};
@@ -76,6 +77,8 @@ pub(super) struct Faults {
     pub loss: u32,
     pub duplicate: u32,
     pub reorder: u32,
+    /// After so many packets a link fails for good, and with it one path in four.
+    pub failure: Option<u32>,
     seed: u64,
 }
 
@@ -83,8 +86,15 @@ impl Faults {
     /// A packet is lost or delayed at most twice, so that no correct engine can run out of retries.
     pub(super) fn fate(self) -> impl FnMut(&Datagram) -> Vec<Duration> {
         let (mut random, mut harmed) = (StdRng::seed_from_u64(self.seed), HashMap::new());
+        let mut packets = 0;
         move |datagram| {
+            packets += 1;
             let headers = datagram.packet().headers;
+            // A connection with one path would not survive.
+            let is_sprayed = headers.opcode.is_multipath() || Offer::parse(&headers) == Some(Offer::MULTIPATH);
+            if self.failure.is_some_and(|after| packets > after) && is_sprayed && datagram.route.source_port % 4 == 1 {
+                return Vec::new();
+            }
             let answers =
                 matches!(headers.opcode.kind(), Kind::Acknowledge | Kind::AtomicAcknowledge | Kind::ReadResponse);
             let harm: &mut u8 = harmed.entry((headers.dest_qp, headers.psn, answers)).or_default();
@@ -182,7 +192,7 @@ fn scenarios(longest: usize, most_actions: usize, most_receives: usize) -> impl 
     let connections = vec(select(vec![QpType::Rc, QpType::Rc, QpType::Rc, QpType::Uc, QpType::Ud]), 1..=3);
     let percent = || select(vec![0, 0, 3, 20]);
     let faults = (percent(), percent(), percent(), any::<u64>().no_shrink())
-        .prop_map(|(loss, duplicate, reorder, seed)| Faults { loss, duplicate, reorder, seed });
+        .prop_map(|(loss, duplicate, reorder, seed)| Faults { loss, duplicate, reorder, failure: None, seed });
     (setups(), connections, select(vec![MOST_ACTIONS, 1, 3]), faults, vec(actions(longest), 1..=most_actions)).prop_map(
         move |(setup, connections, stock, faults, actions)| Scenario {
             setup,
@@ -200,6 +210,41 @@ pub(super) fn with_packets() -> impl Strategy<Value = Scenario> {
     scenarios(LONGEST, MOST_ACTIONS, 2 * MOST_ACTIONS)
 }
 
+pub(super) fn with_multipath() -> impl Strategy<Value = Scenario> {
+    fn reps() -> Transport {
+        Transport::default().with_multipath(Reps::default())
+    }
+    fn slow(settings: &mut Settings, transport: Transport) {
+        (settings.transport, settings.line_rate, settings.base_rtt) = (transport, 2e9, 2 * LATENCY);
+    }
+    let chosen: Vec<fn(&mut Settings)> = vec![
+        |settings| settings.transport = reps(),
+        |settings| slow(settings, Transport::default().with_multipath(Oblivious::default()).with_paths(8)),
+        |settings| slow(settings, reps().with_congestion_control(Nscc::default())),
+        |settings| slow(settings, reps().with_congestion_control(Credit::default())),
+        |settings| slow(settings, reps().with_congestion_control(Swift::default()).with_loss_recovery(Irn::default())),
+        // Only one end gives credit.
+        |settings| match settings.slot {
+            1 => slow(settings, reps().with_congestion_control(Credit::default())),
+            _ => slow(settings, reps()),
+        },
+        |settings| {
+            slow(
+                settings,
+                Transport::default().with_multipath(Bitmap::default()).with_congestion_control(Nscc::default()),
+            );
+            (settings.hardware, settings.peers_agree, settings.ack_every) = (true, true, Some(1));
+        },
+        // Only one end has chosen it.
+        |settings| settings.transport = if settings.slot == 1 { reps() } else { Transport::default() },
+    ];
+    (with_packets(), select(chosen), any::<Option<u8>>()).prop_map(|(scenario, tune, failure)| Scenario {
+        setup: Setup { tune, ..scenario.setup },
+        faults: Faults { failure: failure.map(|after| u32::from(after) / 4), ..scenario.faults },
+        ..scenario
+    })
+}
+
 pub(crate) fn servings() -> impl Strategy<Value = Serving> {
     (select(vec![0, 10, 60, 100]), select(vec![0, 30, 80]), any::<bool>(), any::<u64>().no_shrink())
         .prop_map(|(polling, laziness, posts_short, seed)| Serving { polling, laziness, posts_short, seed })
@@ -208,7 +253,7 @@ pub(crate) fn servings() -> impl Strategy<Value = Serving> {
 fn on_lanes(scenario: Scenario, serving: Serving) -> Scenario {
     Scenario {
         setup: Setup { lanes: Some(serving), tune: RC.tune, ..scenario.setup },
-        faults: Faults { loss: 0, duplicate: 0, reorder: 0, seed: 0 },
+        faults: Faults { loss: 0, duplicate: 0, reorder: 0, failure: None, seed: 0 },
         ..scenario
     }
 }

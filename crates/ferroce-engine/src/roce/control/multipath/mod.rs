@@ -1,0 +1,120 @@
+//! The multipath mode: a reliable stream of packets beneath the requester and the responder.
+//!
+//! Each direction numbers its requests, responses and NAKs, sprays them over many paths, and repeats those that are
+//! trimmed or lost. The other end hands them up in that order. So the layer above sees a link that neither loses nor
+//! reorders, and keeps every rule of RC. Only the middle packets of the WRITE or READ in progress are placed as they
+//! come: no program can tell, since a message's last packet still comes last.
+//!
+//! | Module | Holds |
+//! |---|---|
+//! | [`scoreboard`] | the packets sent, and which of them are lost |
+//! | [`send`] | when a packet may leave, on which path, and how it is built again |
+//! | [`feedback`] | what SACKs and silence show |
+//! | [`inbox`], [`receive`] | the packets that have come, and their way up |
+//! | [`credit`] | both ends' count of receiver credits |
+
+mod credit;
+mod feedback;
+mod inbox;
+mod receive;
+mod scoreboard;
+mod send;
+
+use ferroce_transport::{Connection, PathChooser};
+
+pub(in crate::roce) use self::credit::Grantor;
+use self::credit::{Account, Balance};
+use self::inbox::Inbox;
+use self::scoreboard::Scoreboard;
+use super::Spares;
+use crate::roce::{Device, Qp};
+use crate::{Route, Time};
+
+/// Source ports are taken from the dynamic range.
+const FIRST_PORT: u16 = 0xc000;
+
+pub(super) struct Multipath {
+    /// Until the peer has shown that it is in this mode too, an offer leaves in place of the first packet.
+    is_agreed: bool,
+    /// The time of the latest event, for a NAK that is flushed without one.
+    now: Time,
+    paths: Paths,
+    scoreboard: Scoreboard,
+    balance: Balance,
+    /// Whether the next packet may exceed the window and the credit, to break a silence.
+    is_forced: bool,
+    /// Whether an empty packet is to draw a SACK.
+    must_probe: bool,
+    /// Requests and responses take turns at the window.
+    responses_next: bool,
+    /// The peer has carried out all request PSNs before this.
+    executed: u64,
+    inbox: Inbox,
+    account: Option<Account>,
+}
+
+struct Paths {
+    chooser: Option<Box<dyn PathChooser>>,
+    count: u16,
+    /// Where this QP's ports begin, so that QPs between two hosts differ.
+    offset: u16,
+    /// SACKs keep to one path, and so to their order, until they seem to be lost.
+    for_sacks: u16,
+}
+
+impl Paths {
+    fn choose(&mut self, now: Time) -> u16 {
+        self.chooser.as_mut().map_or(0, |chooser| chooser.choose(now) % self.count)
+    }
+
+    fn route(&self, route: &Route, path: u16) -> Route {
+        Route { source_port: FIRST_PORT | self.offset.wrapping_add(path), ..*route }
+    }
+}
+
+impl Multipath {
+    pub(super) fn new<M>(device: &mut Device<M>, connection: &Connection) -> Box<Self> {
+        let settings = &device.settings;
+        let initial_credit = device.grantor.start(&settings.transport, connection);
+        Box::new(Self {
+            is_agreed: settings.peers_agree,
+            now: device.now,
+            paths: Paths {
+                chooser: settings.transport.multipath().map(|algorithm| algorithm.start(connection)),
+                count: connection.paths,
+                offset: connection.seed as u16,
+                for_sacks: 0,
+            },
+            scoreboard: Scoreboard::new(settings),
+            balance: Balance::new(initial_credit),
+            is_forced: false,
+            must_probe: false,
+            responses_next: false,
+            executed: 0,
+            inbox: Inbox::new(),
+            account: initial_credit.map(Account::new),
+        })
+    }
+
+    pub(super) fn deadline(&self) -> Time {
+        self.scoreboard.deadline
+    }
+
+    /// A failed QP repeats nothing, and takes nothing more.
+    pub(super) fn stop(&mut self, spares: &mut Spares) {
+        self.inbox.clear(spares);
+        self.scoreboard.clear();
+    }
+}
+
+impl Qp {
+    #[inline]
+    pub(in crate::roce) fn is_multipath(&self) -> bool {
+        self.control.as_ref().is_some_and(|control| control.multipath.is_some())
+    }
+
+    #[inline]
+    fn multipath(&mut self) -> Option<&mut Multipath> {
+        self.control.as_mut()?.multipath.as_deref_mut()
+    }
+}
