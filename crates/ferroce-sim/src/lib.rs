@@ -40,7 +40,7 @@ pub use emulation::{Delivery, Emulation, RoceFrame};
 pub use error::Error;
 pub use ferroce_provider::{Counters, Mtu};
 pub use ferroce_transport as transport;
-pub use flows::{FlowId, FlowOptions, Notice, RoundTrip, Simulation};
+pub use flows::{FlowId, FlowOptions, Notice, RoundTrip, SendLimits, Simulation};
 pub use network::{Deadlock, LinkEvent, Network, PortId, PortStats, SwitchStats};
 pub use nic::NicSpec;
 pub use switch::{Ecn, Pfc, Routing, SwitchSpec, Threshold};

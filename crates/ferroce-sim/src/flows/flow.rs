@@ -54,11 +54,13 @@ pub struct FlowOptions {
     pub retry_count: u8,
     /// How many messages may be under way. More wait their turn. By default 128.
     pub queue_depth: u32,
+    /// Whether the receiver fetches the data with RDMA READs, up to 16 at once. By default the sender WRITEs it.
+    pub read: bool,
 }
 
 impl Default for FlowOptions {
     fn default() -> Self {
-        Self { mtu: Mtu::Mtu1024, timeout: 14, retry_count: 7, queue_depth: 128 }
+        Self { mtu: Mtu::Mtu1024, timeout: 14, retry_count: 7, queue_depth: 128, read: false }
     }
 }
 
@@ -80,7 +82,7 @@ impl Default for FlowOptions {
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Notice {
-    /// The ACK for a message's last packet has reached the sender.
+    /// The ACK for a message's last packet has reached the sender, or a READ's last packet the receiver.
     #[non_exhaustive]
     Completed {
         /// Its flow.
@@ -102,15 +104,41 @@ pub enum Notice {
         /// The engine's account.
         reason: String,
     },
+    /// The receiver has the bytes that [`notify_delivered`](crate::Simulation::notify_delivered) asked about.
+    #[non_exhaustive]
+    Delivered {
+        /// Their flow.
+        flow: FlowId,
+        /// As it was given there.
+        tag: u64,
+    },
     /// The time given to [`wake_at`](crate::Simulation::wake_at) has come, with this token.
     Wake(u64),
+}
+
+/// What a flow's congestion controller allows at one moment. `None` is no limit.
+///
+/// ```
+/// use ferroce_sim::SendLimits;
+///
+/// # include!(concat!(env!("CARGO_MANIFEST_DIR"), "/doc/star.rs"))(|sim, flow| {
+/// assert_eq!(sim.send_limits(flow), SendLimits::default()); // these hosts have no controller
+/// # Ok(()) }).unwrap();
+/// ```
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[non_exhaustive]
+pub struct SendLimits {
+    /// The bytes of payload that may be in flight.
+    pub window: Option<u64>,
+    /// In bits a second.
+    pub rate: Option<f64>,
 }
 
 pub(super) struct Message {
     pub(super) tag: u64,
     pub(super) bytes: u64,
     pub(super) posted: Duration,
-    /// How many WRITEs it takes.
+    /// How many requests it takes.
     parts: u64,
 }
 
@@ -131,7 +159,7 @@ pub(super) struct Flow {
     pub(super) sender: End,
     pub(super) receiver: End,
     pub(super) options: FlowOptions,
-    /// The receiver's.
+    /// Of the responder's memory.
     pub(super) key: u32,
     pub(super) messages: VecDeque<Message>,
     /// The message, and its part, to give to the engine next.
@@ -148,17 +176,23 @@ pub(super) enum Slot {
 }
 
 impl Flow {
-    /// Gives the engine as many WRITEs as its queue takes.
+    /// The end that posts the requests.
+    pub(super) fn requester(&self) -> End {
+        if self.options.read { self.receiver } else { self.sender }
+    }
+
+    /// Gives the engine as many requests as its queue takes.
     pub(super) fn refill(&mut self, id: FlowId, host: &mut Host, now: Time) -> Result<()> {
         while self.outstanding < self.options.queue_depth
             && let Some(message) = self.messages.get(self.next.0)
         {
             let (addr, most) = (Meter::address(id.0), u64::from(MAX_MESSAGE));
             let sges = [Sge { addr, length: (message.bytes - self.next.1 * most).min(most) as u32, lkey: host.key }];
-            let write = SendOp::Write(Remote { addr, rkey: self.key });
+            let remote = Remote { addr, rkey: self.key };
+            let operation = if self.options.read { SendOp::Read(remote) } else { SendOp::Write(remote) };
             host.make_room_for_completion()?;
-            let request = SendWr::new(id.0 as u64, write, &sges, SendFlags::SIGNALED);
-            host.nic.engine.post_send(now, self.sender.qp, &[request]).map_err(|refused| refused.error)?;
+            let request = SendWr::new(id.0 as u64, operation, &sges, SendFlags::SIGNALED);
+            host.nic.engine.post_send(now, self.requester().qp, &[request]).map_err(|refused| refused.error)?;
             host.outstanding += 1;
             self.outstanding += 1;
             self.next =
@@ -167,14 +201,14 @@ impl Flow {
         Ok(())
     }
 
-    /// Ends the message that is partly posted with the WRITEs that it has. The rest, maybe billions, would be flushed.
+    /// Ends the message that is partly posted with the requests that it has. The rest, maybe billions, would be flushed.
     pub(super) fn cut_short(&mut self) {
         if let (index, posted @ 1..) = self.next {
             (self.messages[index].parts, self.next) = (posted, (index + 1, 0));
         }
     }
 
-    /// Notes that a WRITE is over, and returns the message if that ends one.
+    /// Notes that a request is over, and returns the message if that ends one.
     pub(super) fn retire(&mut self) -> Option<Message> {
         self.outstanding -= 1;
         self.done += 1;

@@ -6,7 +6,7 @@ use ferroce_provider::Counters;
 use ferroce_wire::{Extra, Headers, Kind, Opcode, Position, Transport};
 
 use super::flow::{End, Slot};
-use super::{FlowId, RoundTrip, Simulation};
+use super::{FlowId, RoundTrip, SendLimits, Simulation};
 use crate::network::frame::FRAMING;
 use crate::{Error, PortId, nic};
 
@@ -23,7 +23,7 @@ impl Simulation {
     /// # Ok(()) }).unwrap();
     /// ```
     pub fn delivered(&self, flow: FlowId) -> u64 {
-        self.meter.0.borrow().get(flow.0).copied().unwrap_or(0)
+        self.meter.0.borrow().flows.get(flow.0).map_or(0, |(delivered, _)| *delivered)
     }
 
     /// The sum of both QPs' counts, also after the flow is closed.
@@ -51,7 +51,15 @@ impl Simulation {
         sum
     }
 
-    /// The ports that a flow's data takes, from the sender's own on.
+    /// The window and the rate that the sender's controller sets now. A closed flow has neither.
+    pub fn send_limits(&self, flow: FlowId) -> SendLimits {
+        let sending =
+            self.open(flow).ok().and_then(|flow| self.hosts[flow.sender.host].nic.engine.sending(flow.sender.qp));
+        let (window, rate) = sending.unzip();
+        SendLimits { window: window.filter(|&window| window < u64::MAX), rate: rate.filter(|rate| rate.is_finite()) }
+    }
+
+    /// The ports that a flow's data takes, from the sender's own on. If its packets take several paths, this is one.
     ///
     /// ```
     /// use ferroce_sim::Node;
@@ -70,7 +78,8 @@ impl Simulation {
     }
 
     /// How long a message of this flow would take, up to its last ACK, alone on the fabric and at the line's rate.
-    /// It counts standard packets, without telemetry.
+    /// It counts standard packets, without telemetry. If they may take several paths, it counts those together as fast
+    /// as the slower host.
     ///
     /// ```
     /// use std::time::Duration;
@@ -89,18 +98,28 @@ impl Simulation {
         let frame_len = |opcode, payload: u64| Headers::new(opcode, 0, 0).packet_len(payload as usize) + FRAMING;
         let data = |packet: u64| {
             let position = Position::new(packet == 0, packet + 1 == packets);
-            let opcode = Opcode::new(Transport::Rc, Kind::Write, position, Extra::None);
-            frame_len(opcode.expect("RC has a WRITE for every position"), (bytes - packet * mtu).min(mtu))
+            let opcode = Opcode::new(
+                Transport::Rc,
+                if flow.options.read { Kind::ReadResponse } else { Kind::Write },
+                position,
+                Extra::None,
+            );
+            frame_len(opcode.expect("RC has both for every position"), (bytes - packet * mtu).min(mtu))
         };
         let mut train = vec![(data(0), 1)];
         train.extend((packets > 2).then(|| (data(1), packets - 2)));
         train.extend((packets > 1).then(|| (data(packets - 1), 1)));
-        let ack = [(frame_len(Opcode::RC_ACKNOWLEDGE, 0), 1)];
-        Ok(self.network.transit(self.path_between(flow.sender, flow.receiver), &train)
-            + self.network.transit(self.path_between(flow.receiver, flow.sender), &ack))
+        let request =
+            Opcode::new(Transport::Rc, Kind::ReadRequest, Position::Only, Extra::None).filter(|_| flow.options.read);
+        let back = [(frame_len(request.unwrap_or(Opcode::RC_ACKNOWLEDGE), 0), 1)];
+        let sprayed = self.network.is_adaptive() || self.hosts[flow.sender.host].sprays;
+        let [one, other] = [flow.sender, flow.receiver].map(|end| self.network.line_rate(end.host));
+        let least_rate = if sprayed { one.min(other) } else { 1 };
+        Ok(self.network.transit(self.path_between(flow.sender, flow.receiver), &train, least_rate)
+            + self.network.transit(self.path_between(flow.receiver, flow.sender), &back, least_rate))
     }
 
-    /// Measures the round trips of the flows that are opened from now on: one for each ACK that answers a packet
+    /// Measures the round trips of the flows that are opened from now on: one for each ACK that answers a WRITE packet
     /// sent only once. They pile up until [`take_round_trips`](Self::take_round_trips).
     ///
     /// ```

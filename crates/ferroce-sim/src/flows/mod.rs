@@ -1,4 +1,4 @@
-//! Flows of RDMA WRITEs between hosts, for experiments: every packet is the engine's, and no payload is carried.
+//! Flows of RDMA WRITEs or READs between hosts, for experiments: every packet is the engine's, and no payload is carried.
 
 mod flow;
 mod host;
@@ -12,10 +12,11 @@ use std::time::Duration;
 use ferroce_engine::Time;
 use ferroce_provider::{WcStatus, WorkCompletion};
 use ferroce_wire::Kind;
+use rustc_hash::FxHashMap;
 use slab::Slab;
 
 use self::flow::{End, Flow, Message, Slot};
-pub use self::flow::{FlowId, FlowOptions, Notice};
+pub use self::flow::{FlowId, FlowOptions, Notice, SendLimits};
 use self::host::{Host, Meter};
 pub use self::round_trips::RoundTrip;
 use self::round_trips::RoundTrips;
@@ -55,6 +56,8 @@ pub struct Simulation {
     meter: Meter,
     alarms: Slab<Alarm>,
     notices: VecDeque<Notice>,
+    /// For each flow that is to bring a [`Notice::Delivered`], its tag.
+    delivery_tags: FxHashMap<usize, u64>,
     round_trips: RoundTrips,
     /// What all hosts have, while they are alike.
     common_nic: Option<NicSpec>,
@@ -89,6 +92,7 @@ impl Simulation {
             meter,
             alarms: Slab::new(),
             notices: VecDeque::new(),
+            delivery_tags: FxHashMap::default(),
             round_trips: RoundTrips::default(),
             common_nic: Some(nics.clone()),
             seed,
@@ -163,15 +167,15 @@ impl Simulation {
             return Err(error.into());
         }
         let (id, sender, receiver) = (FlowId(self.flows.len()), ends[0], ends[1]);
-        if self.round_trips.on {
+        if self.round_trips.on && !options.read {
             self.round_trips.watch(id, (source, sender.qp_num), (destination, receiver.qp_num));
         }
-        self.meter.0.borrow_mut().push(0);
+        self.meter.0.borrow_mut().flows.push((0, u64::MAX));
         self.flows.push(Slot::Open(Box::new(Flow {
             sender,
             receiver,
             options: *options,
-            key: self.hosts[destination].key,
+            key: self.hosts[if options.read { source } else { destination }].key,
             messages: VecDeque::new(),
             next: (0, 0),
             done: 0,
@@ -187,7 +191,9 @@ impl Simulation {
         options: &FlowOptions,
         ends: &mut Vec<End>,
     ) -> ferroce_provider::Result<()> {
-        for (host, depth) in hosts.into_iter().zip([options.queue_depth, 0]) {
+        for (host, depth) in
+            hosts.into_iter().zip(if options.read { [0, options.queue_depth] } else { [options.queue_depth, 0] })
+        {
             let qp = self.hosts[host].create_qp(depth)?;
             ends.push(End { host, qp: qp.handle, qp_num: qp.qp_num });
         }
@@ -216,9 +222,12 @@ impl Simulation {
     /// # Ok(()) }).unwrap();
     /// ```
     pub fn close_flow(&mut self, id: FlowId) -> Result<(), Error> {
-        let &Flow { sender, receiver, outstanding, .. } = self.open(id)?;
+        let flow = self.open(id)?;
+        let (sender, receiver, requester, outstanding) =
+            (flow.sender, flow.receiver, flow.requester(), flow.outstanding);
         self.flows[id.0] = Slot::Closed(Box::new(self.flow_counters(id)));
-        self.hosts[sender.host].outstanding -= outstanding;
+        self.hosts[requester.host].outstanding -= outstanding;
+        self.delivery_tags.remove(&id.0);
         self.round_trips.forget((sender.host, sender.qp_num));
         for end in [sender, receiver] {
             self.hosts[end.host].nic.engine.destroy_qp(end.qp)?;
@@ -227,7 +236,7 @@ impl Simulation {
         Ok(())
     }
 
-    /// Sends a message of any length: an RDMA WRITE, or one for each GiB. Its [`Notice`] will carry `tag`.
+    /// Sends a message of any length: an RDMA WRITE or READ, or one for each GiB. Its [`Notice`] will carry `tag`.
     ///
     /// ```
     /// use std::time::Duration;
@@ -239,7 +248,7 @@ impl Simulation {
     /// # Ok(()) }).unwrap();
     /// ```
     pub fn post(&mut self, id: FlowId, bytes: u64, tag: u64) -> Result<(), Error> {
-        let (host, posted) = (self.open(id)?.sender.host, self.now());
+        let (host, posted) = (self.open(id)?.requester().host, self.now());
         if let Slot::Open(flow) = &mut self.flows[id.0] {
             flow.messages.push_back(Message::new(tag, bytes, posted));
         }
@@ -263,6 +272,30 @@ impl Simulation {
     pub fn post_at(&mut self, time: Duration, flow: FlowId, bytes: u64, tag: u64) -> Result<(), Error> {
         self.open(flow)?;
         self.set_alarm(time, Alarm::Post { flow, bytes, tag });
+        Ok(())
+    }
+
+    /// Asks for a [`Notice::Delivered`] when [`delivered`](Self::delivered) reaches `bytes`. A flow keeps one such wish.
+    ///
+    /// ```
+    /// use std::time::Duration;
+    /// use ferroce_sim::Notice;
+    ///
+    /// # include!(concat!(env!("CARGO_MANIFEST_DIR"), "/doc/star.rs"))(|sim, flow| {
+    /// sim.notify_delivered(flow, 4096, 7)?;
+    /// sim.post(flow, 4096, 0)?;
+    /// assert!(matches!(sim.run_until(Duration::MAX)?, Some(Notice::Delivered { tag: 7, .. })));
+    /// assert_eq!(sim.now().as_micros(), 2); // the ACK takes as long again
+    /// # Ok(()) }).unwrap();
+    /// ```
+    pub fn notify_delivered(&mut self, flow: FlowId, bytes: u64, tag: u64) -> Result<(), Error> {
+        self.open(flow)?;
+        if self.delivered(flow) >= bytes {
+            self.notices.push_back(Notice::Delivered { flow, tag });
+        } else {
+            self.meter.0.borrow_mut().flows[flow.0].1 = bytes;
+            self.delivery_tags.insert(flow.0, tag);
+        }
         Ok(())
     }
 
@@ -308,16 +341,20 @@ impl Simulation {
             match call {
                 Call::Frame(frame) => {
                     let host = usize::from(frame.destination);
-                    let mut is_ack = false;
+                    let mut is_reply = false;
                     self.hosts[host].nic.receive(&mut self.network, &frame, |_, packet| {
-                        is_ack = packet.headers.opcode.kind() == Kind::Acknowledge;
-                        if is_ack && self.round_trips.on {
+                        let kind = packet.headers.opcode.kind();
+                        is_reply = matches!(kind, Kind::Acknowledge | Kind::ReadResponse);
+                        if kind == Kind::Acknowledge && self.round_trips.on {
                             self.round_trips.on_ack(now, host, &packet.headers);
                         }
                         true
                     });
-                    // Only ACKs and timers complete a WRITE, and looking at the CQ is a cache miss.
-                    if is_ack { self.settle(host) } else { self.drive(host) }
+                    if !self.delivery_tags.is_empty() {
+                        self.tell_of_deliveries();
+                    }
+                    // Only replies and timers complete a request, and looking at the CQ is a cache miss.
+                    if is_reply { self.settle(host) } else { self.drive(host) }
                 }
                 Call::Ready { host } => self.drive(host.into()),
                 Call::Timer { host } => {
@@ -332,6 +369,13 @@ impl Simulation {
             }
         }
         Ok(self.notices.pop_front())
+    }
+
+    fn tell_of_deliveries(&mut self) {
+        for flow in self.meter.0.borrow_mut().reached.drain(..) {
+            self.notices
+                .extend(self.delivery_tags.remove(&flow).map(|tag| Notice::Delivered { flow: FlowId(flow), tag }));
+        }
     }
 
     /// Takes a host's completions, and lets its NIC send.
@@ -367,7 +411,7 @@ impl Simulation {
             self.notices.push_back(if succeeded {
                 Notice::Completed { flow: id, tag, bytes, posted }
             } else {
-                let reason = host.nic.engine.explain_failure(flow.sender.qp);
+                let reason = host.nic.engine.explain_failure(flow.requester().qp);
                 Notice::Failed { flow: id, tag, reason: reason.unwrap_or_else(|| completion.status.to_string()) }
             });
         }
@@ -376,8 +420,9 @@ impl Simulation {
 
     fn refill(&mut self, id: FlowId) {
         let Slot::Open(flow) = &mut self.flows[id.0] else { return };
-        let outcome = flow.refill(id, &mut self.hosts[flow.sender.host], Time(self.network.now()));
-        // While a WRITE is outstanding, its completion brings another try.
+        let host = flow.requester().host;
+        let outcome = flow.refill(id, &mut self.hosts[host], Time(self.network.now()));
+        // While a request is outstanding, its completion brings another try.
         if let (Err(error), 0) = (outcome, flow.outstanding) {
             let failed =
                 |message: Message| Notice::Failed { flow: id, tag: message.tag, reason: error.reason().into() };

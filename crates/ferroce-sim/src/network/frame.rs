@@ -5,7 +5,7 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use arrayvec::ArrayVec;
 use ferroce_engine::Route;
 use ferroce_transport::{Hop, MAX_HOPS};
-use ferroce_wire::{Headers, MAX_PACKET_LEN, MAX_PAYLOAD_LEN, Packet, TRIMMED_DSCP};
+use ferroce_wire::{Headers, Kind, MAX_PACKET_LEN, MAX_PAYLOAD_LEN, Packet, TRIMMED_DSCP, Transport};
 
 /// The Ethernet, IPv4 and UDP headers, and the frame check sequence.
 pub(crate) const FRAMING: usize = 14 + 20 + 8 + 4;
@@ -156,10 +156,11 @@ impl Pool {
         self.free.push(frame.contents);
     }
 
-    /// Cuts off a frame's payload, and makes it urgent. False if it has none, or is not of RC, which alone resends.
+    /// Cuts off a frame's payload, and makes it urgent. False unless it has data of RC, which alone resends.
     pub(super) fn trim(&mut self, frame: &mut Frame) -> bool {
         let contents = &mut self.contents[frame.contents as usize];
-        if contents.payload_len == 0 || contents.headers.opcode.transport() != ferroce_wire::Transport::Rc {
+        let opcode = contents.headers.opcode;
+        if contents.payload_len == 0 || opcode.transport() != Transport::Rc || opcode.kind() == Kind::Acknowledge {
             return false;
         }
         frame.len -= std::mem::take(&mut contents.payload_len).next_multiple_of(4);

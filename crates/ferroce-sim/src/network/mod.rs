@@ -340,6 +340,10 @@ impl Network {
         Duration::from_nanos(self.event_queue.next() - self.now())
     }
 
+    pub(crate) fn is_adaptive(&self) -> bool {
+        self.spec.routing == crate::Routing::Adaptive
+    }
+
     /// Whether ACKs are urgent.
     #[inline]
     pub(crate) fn ack_priority(&self) -> bool {

@@ -64,7 +64,7 @@ pub(super) struct Port {
     pub(super) bytes: u64,
 
     /// Picoseconds a byte, with 16 bits of fraction.
-    pace: u64,
+    pub(super) pace: u64,
     /// In picoseconds.
     pub(super) delay: u64,
     pub(super) loss: f64,
@@ -78,8 +78,13 @@ pub(super) struct Port {
     urgent: VecDeque<Frame>,
 }
 
-const fn pace(rate: u64) -> u64 {
+pub(super) const fn pace(rate: u64) -> u64 {
     (8_000_000_000_000 << 16) / rate
+}
+
+#[inline]
+pub(super) fn time_at(pace: u64, len: u64) -> u64 {
+    ((u128::from(len + GAP) * u128::from(pace)) >> 16) as u64
 }
 
 impl Port {
@@ -173,7 +178,7 @@ impl Port {
     /// How many picoseconds a frame keeps the wire.
     #[inline]
     pub(super) fn time_for(&self, len: u64) -> u64 {
-        ((u128::from(len + GAP) * u128::from(self.pace)) >> 16) as u64
+        time_at(self.pace, len)
     }
 
     #[inline]

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use super::Network;
 use super::frame::FlowKey;
-use super::port::{End, PICOS};
+use super::port::{End, PICOS, pace, time_at};
 use super::routes::NO_ROUTE;
 use crate::topology::no_link;
 use crate::{Deadlock, Error, LinkSpec, Node};
@@ -224,12 +224,19 @@ impl Network {
     }
 
     /// How long a train of frames takes along an idle path. The train is runs of a length and a count.
-    pub(crate) fn transit(&self, path: impl Iterator<Item = PortId>, train: &[(usize, u64)]) -> Duration {
+    /// No link counts as slower than `least_rate`.
+    pub(crate) fn transit(
+        &self,
+        path: impl Iterator<Item = PortId>,
+        train: &[(usize, u64)],
+        least_rate: u64,
+    ) -> Duration {
         let ports: Vec<_> = path.map(|port| &self.ports[port.0]).collect();
         // When each port has sent the frames so far, leaving out the links' delays.
         let mut sent = vec![0u128; ports.len()];
         for &(len, count) in train {
-            let times: Vec<_> = ports.iter().map(|port| u128::from(port.time_for(len as u64))).collect();
+            let times: Vec<_> =
+                ports.iter().map(|port| u128::from(time_at(port.pace.min(pace(least_rate)), len as u64))).collect();
             // The run's first frame waits at some port; from there on, the slowest port sets the pace.
             let through = |from: usize, to: usize| {
                 let times = &times[from..=to];

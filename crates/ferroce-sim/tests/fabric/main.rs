@@ -5,7 +5,9 @@ mod buffers;
 mod closed_form;
 mod emulation;
 mod flows;
+mod paths;
 mod replay;
+mod trimming;
 mod wire;
 
 use std::time::Duration;
