@@ -1,8 +1,9 @@
 //! `ferroce sim`: its flags, streams and exit statuses. `ferroce-lab` tests the scenarios themselves.
 
 use std::fs;
+use std::io::{BufRead, BufReader};
 use std::path::Path;
-use std::process::Command;
+use std::process::{Command, Stdio};
 
 const SCENARIO: &str = r#"version = 1
 topology = { kind = "star", hosts = 3 }
@@ -26,7 +27,7 @@ fn directory() -> tempfile::TempDir {
 fn a_file_gives_tables_or_json_and_the_seed_decides_them() {
     let directory = directory();
     let (status, tables, errors) = sim(directory.path(), &["mine.toml"]);
-    assert_eq!((status, errors.as_str()), (0, ""));
+    assert!(status == 0 && errors.lines().all(|line| line.contains("% done after")), "{errors}");
     assert!(
         ["mine: ", "throughput", "pauses", "queue p50", "completion mean"].iter().all(|part| tables.contains(part))
     );
@@ -64,9 +65,11 @@ fn a_listed_scenario_can_be_shown_saved_and_run_and_a_deadlock_is_status_1() {
 fn bad_input_is_status_2_with_its_cause_and_no_results() {
     let directory = directory();
     fs::write(directory.path().join("bad.toml"), SCENARIO.replace("hosts", "host")).unwrap();
-    let cases: [(&[&str], &str); 6] = [
+    let cases: [(&[&str], &str); 8] = [
         (&["bad.toml", "--out", "out"], "ferroce: bad.toml:2: topology.host: unknown key"),
         (&["absent.toml"], "ferroce: cannot read absent.toml: No such file"),
+        (&["mine.toml", "--set", "link.rat=1"], "ferroce: link.rat: unknown key"),
+        (&["mine.toml", "--set", "transport.cc=./mine.toml"], "ferroce: transport.cc: "),
         (&["incats"], "did you mean \"incast\""),
         (&["mine.toml", "--out", "out", "--capture", "h9-s0"], "h0 to h2"),
         (&["mine.toml", "--out", "mine.toml"], "ferroce: cannot write mine.toml"),
@@ -77,4 +80,15 @@ fn bad_input_is_status_2_with_its_cause_and_no_results() {
         assert!(status == 2 && results.is_empty() && errors.contains(expected), "{args:?}: {errors}");
     }
     assert!(!directory.path().join("out").exists());
+}
+
+#[test]
+fn a_long_sweep_tells_of_its_progress_long_before_its_first_run_ends() {
+    let mut command = Command::new(env!("CARGO_BIN_EXE_ferroce"));
+    command.args(["sim", "incast", "--set", "duration=50s", "--set", "transport.mtu=2048,4096"]);
+    let mut child = command.stdout(Stdio::null()).stderr(Stdio::piped()).spawn().unwrap();
+    let first = BufReader::new(child.stderr.take().unwrap()).lines().next();
+    child.kill().unwrap();
+    child.wait().unwrap();
+    assert!(matches!(&first, Some(Ok(line)) if line.contains("% done after")), "{first:?}");
 }

@@ -27,6 +27,9 @@ pub enum Error {
     /// No built-in scenario, or no link, has that name.
     #[error("{0}")]
     UnknownName(String),
+    /// What was given beside the file is wrong: a setting, or an algorithm's name.
+    #[error("{0}")]
+    Setting(String),
     /// A file cannot be read or written.
     #[error("cannot {action} {}: {cause}", path.display())]
     #[non_exhaustive]

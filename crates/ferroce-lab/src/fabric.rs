@@ -39,6 +39,7 @@ pub struct Fabric {
     /// `transport.mtu`.
     pub mtu: Mtu,
     /// The keys that `[transport]` sets, such as `cc` and `dcqcn.g`, and their values, as the file spells them.
+    /// A plug-in's path is absolute.
     pub transport_keys: Vec<(String, String)>,
     /// `seed`.
     pub seed: u64,
@@ -57,9 +58,12 @@ impl Fabric {
 
     fn new(source: &Source) -> Result<Self, Error> {
         let file = source.read(true)?;
-        let spec =
-            file.replaces_controller(false).and_then(|_| file.only_run()).map_err(|fault| source.locate(fault))?;
-        let (nics, _) = run::hosts(&spec, run::controller(&spec.transport.controller, None).1);
+        let spec = file
+            .takers(0, false)
+            .and(file.takers(1, false))
+            .and(file.only_run())
+            .map_err(|fault| source.locate(fault))?;
+        let (nics, _) = run::hosts(&spec);
         Ok(Self {
             topology: spec.topology,
             switches: spec.switch,

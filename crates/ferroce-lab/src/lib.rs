@@ -38,6 +38,7 @@ mod builtin;
 mod error;
 mod fabric;
 mod format;
+mod import;
 mod limits;
 mod output;
 mod report;

@@ -1,8 +1,11 @@
 //! The sizes past which a scenario is refused before anything runs. A release may raise them, never lower them.
 
+use std::ops::RangeInclusive;
 use std::time::Duration;
 
 pub(crate) const FILE_BYTES: u64 = 1 << 20;
+/// A topology, traffic or size file of another simulator.
+pub(crate) const IMPORT_BYTES: u64 = 256 << 20;
 /// Cases times the points of the sweep.
 pub(crate) const RUNS: usize = 1_000;
 pub(crate) const HOSTS: usize = 8_192;
@@ -13,6 +16,9 @@ pub(crate) const RING_SWITCHES: usize = 64;
 /// Leaves, or spines.
 pub(crate) const TIER_SWITCHES: usize = 512;
 pub(crate) const LINKS: usize = 200_000;
+/// Bits a second.
+pub(crate) const RATES: RangeInclusive<u64> = 1_000..=10_000_000_000_000;
+pub(crate) const LINK_DELAY: Duration = Duration::from_secs(1);
 pub(crate) const EVENTS: usize = 1_000;
 pub(crate) const CABLES: usize = 1_000;
 pub(crate) const WORKLOADS: usize = 1_000;

@@ -44,13 +44,15 @@ pub struct Report {
 pub struct Run {
     /// The name of its `[[case]]`.
     pub case: Option<String>,
-    /// Each key of the sweep, and its value as the file spells it.
+    /// Each key of the sweep, and its value as the file spells it. A plug-in, or `custom`, has its own name.
     #[serde(serialize_with = "as_map")]
     pub sweep: Vec<(String, String)>,
     /// The seed, which with the scenario decides all the rest.
     pub seed: u64,
     /// The congestion controller's name.
     pub controller: String,
+    /// The load balancer's name, or `none`.
+    pub multipath: String,
     /// How it ended.
     #[serde(flatten)]
     pub outcome: Outcome,
@@ -125,7 +127,17 @@ pub(crate) struct Detail {
     pub(crate) series: Vec<Moment>,
     /// The sender and receiver of each flow that has a rate in `series`.
     pub(crate) traced: Vec<String>,
+    /// The ends of each link that has a load in `series`.
+    pub(crate) paths: Vec<String>,
+    pub(crate) warmup_ns: u64,
     pub(crate) capture: Option<Capture>,
+}
+
+impl Detail {
+    /// Those that started after the warm-up.
+    pub(crate) fn measured_flows(&self) -> impl Iterator<Item = &FlowRow> {
+        self.flows.iter().filter(|flow| flow.start_ns >= self.warmup_ns)
+    }
 }
 
 #[derive(Debug, PartialEq)]
@@ -173,7 +185,16 @@ pub(crate) struct Moment {
     pub(crate) throughput_bps: f64,
     pub(crate) queue_mean_bytes: f64,
     pub(crate) queue_max_bytes: u64,
-    pub(crate) traced_bps: Vec<f64>,
+    pub(crate) flows: Vec<FlowMoment>,
+    pub(crate) paths_bps: Vec<f64>,
+}
+
+/// What a flow delivered in a stretch, and what its controller allowed at the end.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize)]
+pub(crate) struct FlowMoment {
+    pub(crate) throughput_bps: f64,
+    pub(crate) window_bytes: Option<u64>,
+    pub(crate) rate_bps: Option<f64>,
 }
 
 fn as_map<S: Serializer>(pairs: &[(String, String)], serializer: S) -> Result<S::Ok, S::Error> {
@@ -201,6 +222,11 @@ impl Report {
 }
 
 impl Run {
+    /// How many of its flows have a size, and so an end.
+    pub(crate) fn sized_flows(&self) -> u64 {
+        self.detail.flows.iter().filter(|flow| flow.size_bytes.is_some()).count() as u64
+    }
+
     /// What sets it apart from the other runs, such as `IRN, link.loss = 1%`.
     pub(crate) fn label(&self) -> String {
         label(self.case.as_deref(), &self.sweep)

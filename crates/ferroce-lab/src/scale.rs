@@ -14,6 +14,7 @@ impl Scale {
     pub(crate) const BITS_A_SECOND: Self = Self(&["b/s", "Kb/s", "Mb/s", "Gb/s", "Tb/s"]);
     pub(crate) const NANOSECONDS: Self = Self(&["ns", "us", "ms", "s"]);
     pub(crate) const BYTES: Self = Self(&["B", "KB", "MB", "GB", "TB"]);
+    pub(crate) const FACTOR: Self = Self(&[""]);
 
     /// The unit that suits `value`, and its worth.
     pub(crate) fn unit(self, value: f64) -> (&'static str, f64) {

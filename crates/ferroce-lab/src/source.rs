@@ -2,10 +2,10 @@
 
 use std::fs;
 use std::io::{self, Read};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use crate::error::{printable, suggest};
-use crate::format::{Context, File, FormatError};
+use crate::format::{Context, File, FormatError, SETTING};
 use crate::{Error, builtin, limits};
 
 #[derive(Clone)]
@@ -15,6 +15,10 @@ pub(crate) struct Source {
     pub(crate) name: String,
     /// What errors call it.
     origin: String,
+    /// Where its relative paths start.
+    directory: PathBuf,
+    /// Each is `KEY=VALUE,...`.
+    pub(crate) settings: Vec<String>,
 }
 
 impl Source {
@@ -23,7 +27,13 @@ impl Source {
     }
 
     fn named(name: &str, text: &str) -> Self {
-        Self { text: text.to_owned(), name: name.to_owned(), origin: name.to_owned() }
+        Self {
+            text: text.to_owned(),
+            name: name.to_owned(),
+            origin: name.to_owned(),
+            directory: PathBuf::new(),
+            settings: Vec::new(),
+        }
     }
 
     pub(crate) fn builtin(name: &str) -> Result<Self, Error> {
@@ -45,7 +55,14 @@ impl Source {
             return Err(unreadable(io::Error::new(io::ErrorKind::FileTooLarge, "a scenario has at most 1 MiB")));
         }
         let name = printable(&path.file_stem().unwrap_or_default().to_string_lossy());
-        let source = Self { text: ferroce_text::decode(&bytes), name, origin: path.display().to_string() };
+        let directory = path.parent().unwrap_or(path).to_owned();
+        let source = Self {
+            text: ferroce_text::decode(&bytes),
+            name,
+            origin: path.display().to_string(),
+            directory,
+            settings: Vec::new(),
+        };
         if let Some(index) = source.text.lines().position(|line| line.contains(['\0', char::REPLACEMENT_CHARACTER])) {
             let message = "this is not UTF-8 text; save the file as UTF-8".into();
             return Err(source.locate(FormatError { line: index + 1, message }));
@@ -63,10 +80,15 @@ impl Source {
     }
 
     pub(crate) fn read(&self, fabric_only: bool) -> Result<File, Error> {
-        File::parse(&self.text, Context { fabric_only }).map_err(|fault| self.locate(fault))
+        File::parse(&self.text, &self.settings, Context::new(self.directory.clone(), fabric_only))
+            .map_err(|fault| self.locate(fault))
     }
 
     pub(crate) fn locate(&self, FormatError { line, message }: FormatError) -> Error {
-        Error::Scenario { file: self.origin.clone(), line, message }
+        if line == SETTING {
+            Error::Setting(message)
+        } else {
+            Error::Scenario { file: self.origin.clone(), line, message }
+        }
     }
 }

@@ -4,7 +4,8 @@ use std::time::Duration;
 
 use ferroce_provider::Mtu;
 use ferroce_sim::{LinkEvent, Node, SwitchSpec, Topology};
-use ferroce_transport::{Dcqcn, GoBackN, Hpcc, Irn, Timely};
+use ferroce_transport::catalog::Named;
+use ferroce_transport::{CongestionControl, LoadBalancing, Transport};
 
 use crate::workload::{Cost, Workload};
 
@@ -31,30 +32,46 @@ pub(crate) struct Spec {
 
 #[derive(Debug)]
 pub(crate) struct TransportSpec {
-    pub(crate) controller: Controller,
-    /// Where the file chooses it.
-    pub(crate) controller_line: usize,
-    pub(crate) recovery: Recovery,
+    pub(crate) transport: Transport,
+    /// One for each of `ROLES`.
+    pub(crate) choices: [Choice; 2],
+    /// The longest timeout that the file gives its loss recovery.
+    pub(crate) patience: Duration,
     pub(crate) mtu: Mtu,
     pub(crate) ack_every: u64,
-    /// The table as the file spells it.
+    /// The table as the file spells it, but for the absolute paths of plug-ins.
     pub(crate) keys: Vec<(String, String)>,
 }
 
-#[derive(Debug)]
-pub(crate) enum Controller {
-    None,
-    Dcqcn(Dcqcn),
-    Timely(Timely),
-    Hpcc(Hpcc),
-    /// The one that a Rust program supplies.
-    Custom,
+/// A choice of algorithm that a Rust program can make in the file's place.
+pub(crate) struct Role {
+    pub(crate) key: &'static str,
+    pub(crate) plural: &'static str,
+    /// Of `Scenario`.
+    pub(crate) method: &'static str,
 }
 
-#[derive(Debug)]
-pub(crate) enum Recovery {
-    GoBackN(GoBackN),
-    Irn(Irn),
+pub(crate) const ROLES: [Role; 2] = [
+    Role { key: "transport.cc", plural: "controllers", method: "with_controller" },
+    Role { key: "transport.multipath", plural: "load balancers", method: "with_multipath" },
+];
+
+/// The name by which a file leaves the choice to the program.
+pub(crate) const CUSTOM: &str = "custom";
+
+#[derive(Clone, Debug)]
+pub(crate) struct Choice {
+    pub(crate) name: String,
+    pub(crate) line: usize,
+    /// Whether a sweep shows this name, and not what the file wrote.
+    pub(crate) relabel: bool,
+}
+
+/// The algorithms of a program's that one run takes.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Supplied<'a> {
+    pub(crate) controller: Option<&'a Named<dyn CongestionControl>>,
+    pub(crate) balancer: Option<&'a Named<dyn LoadBalancing>>,
 }
 
 #[derive(Debug)]
@@ -63,16 +80,4 @@ pub(crate) struct CaptureSpec {
     pub(crate) link: Option<[Node; 2]>,
     pub(crate) start: Duration,
     pub(crate) packets: u64,
-}
-
-impl Controller {
-    pub(crate) fn name(&self) -> &'static str {
-        match self {
-            Self::None => "none",
-            Self::Dcqcn(_) => "dcqcn",
-            Self::Timely(_) => "timely",
-            Self::Hpcc(_) => "hpcc",
-            Self::Custom => "custom",
-        }
-    }
 }

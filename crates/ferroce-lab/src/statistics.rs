@@ -49,6 +49,11 @@ impl Spread {
         Self::new(values.len() as u64, mean, |rank| values[rank as usize - 1])
     }
 
+    /// Several distributions as one, in which each has the same weight.
+    pub(crate) fn pooled(mut parts: Vec<Self>) -> Option<Self> {
+        if parts.len() == 1 { parts.pop() } else { Self::of(parts.into_iter().flat_map(|part| part.curve)) }
+    }
+
     /// For samples of something whose exact maximum is known.
     pub(crate) fn with_max(mut self, max: f64) -> Self {
         for value in self.curve.iter_mut().chain([&mut self.mean, &mut self.p50, &mut self.p95, &mut self.p99]) {

@@ -1,11 +1,13 @@
 //! `ferroce sim`.
 
-use std::path::PathBuf;
+mod progress;
+
+use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use ferroce_lab::{Outcome, Report, Scenario};
-use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
+use self::progress::Progress;
 use crate::output;
 
 /// The exit status when there are no results.
@@ -28,8 +30,11 @@ pub(crate) struct Args {
     #[arg(long, exclusive = true)]
     list: bool,
     /// Print the scenario's file and run nothing, to start one of your own
-    #[arg(long, conflicts_with_all = ["seed", "json", "out"])]
+    #[arg(long, conflicts_with_all = ["set", "seed", "json", "out"])]
     show: bool,
+    /// Change a key, or sweep it over several values, such as transport.cc=dcqcn,./libmine.so
+    #[arg(long, value_name = "KEY=VALUE[,VALUE...]")]
+    set: Vec<String>,
     /// Use this seed in place of the scenario's
     #[arg(long, value_name = "N")]
     seed: Option<u64>,
@@ -53,23 +58,15 @@ pub(crate) fn main(args: Args) -> anyhow::Result<ExitCode> {
 
 fn run(args: &Args) -> anyhow::Result<ExitCode> {
     let Some(source) = &args.scenario else { return list() };
-    let mut scenario = Scenario::open(source)?;
     if args.show {
-        return output::print(scenario.source()).map(|()| ExitCode::SUCCESS);
+        return output::print(Scenario::open(source)?.source()).map(|()| ExitCode::SUCCESS);
     }
-    if let Some(seed) = args.seed {
-        scenario = scenario.with_seed(seed)?;
-    }
-    if let Some(directory) = &args.out {
-        scenario = scenario.with_capture(args.capture.as_deref())?;
-        Report::prepare(directory)?;
-    }
-    let report = simulate(&scenario)?;
+    let report = progress::show(|progress| simulate(source, args, progress))?;
     // Whichever of the two fails, the other still has the results.
     let printed = output::print(&if args.json { report.to_json() } else { format!("{report}\n") });
     if let Some(directory) = &args.out {
         report.write_to(directory)?;
-        output::tell(format_args!("wrote {}, with CSV and pcap files", directory.join("report.html").display()));
+        output::tell(format_args!("wrote {}, with SVG, CSV and pcap files", directory.join("report.html").display()));
     }
     let well = report.runs.iter().all(|run| run.outcome == Outcome::Finished && run.failed == 0);
     printed.map(|()| if well { ExitCode::SUCCESS } else { ExitCode::FAILURE })
@@ -82,11 +79,15 @@ fn list() -> anyhow::Result<ExitCode> {
     Ok(ExitCode::SUCCESS)
 }
 
-/// Runs under a bar on standard error, which shows only on a terminal.
-fn simulate(scenario: &Scenario) -> Result<Report, ferroce_lab::Error> {
-    const STEPS: u64 = 1000;
-    let style = ProgressStyle::with_template("{bar:40.cyan/black.bright} {percent:>3}% {elapsed}");
-    let style = style.unwrap_or_else(|_| ProgressStyle::default_bar()).progress_chars("━╸─");
-    let bar = ProgressBar::new(STEPS).with_style(style).with_finish(ProgressFinish::AndClear);
-    scenario.run_with_progress(|part| bar.set_position((part * STEPS as f64) as u64))
+fn simulate(source: &Path, args: &Args, progress: &Progress) -> Result<Report, ferroce_lab::Error> {
+    let mut scenario = Scenario::open_with(source, &args.set)?;
+    if let Some(seed) = args.seed {
+        scenario = scenario.with_seed(seed)?;
+    }
+    if let Some(directory) = &args.out {
+        scenario = scenario.with_capture(args.capture.as_deref())?;
+        Report::prepare(directory)?;
+    }
+    progress.start_running();
+    scenario.run_with_progress(|part| progress.running(part))
 }

@@ -160,7 +160,7 @@ impl<'a> Field<'a> {
         let what = "a rate from 1Kbps to 10Tbps, such as \"40Gbps\" (bps, Kbps, Mbps, Gbps, Tbps: always bits)";
         // In format 1, letter case is free even here: "40GBps" is bits.
         let parse = |text: &str| ferroce_units::parse_rate(&text.replace("Bps", "bps")).ok();
-        self.read(what, |text| parse(text).filter(|rate| (1_000..=10_000_000_000_000).contains(rate)))
+        self.read(what, |text| parse(text).filter(|rate| limits::RATES.contains(rate)))
     }
 
     pub(super) fn time_in(&self, range: RangeInclusive<Duration>) -> Result<Read<Duration>> {

@@ -4,6 +4,7 @@
 //! default that changes nothing. Anything else needs a new version, read beside this one. `tests/version-1.toml`
 //! has every key, and the tests of this module say what it means.
 
+mod context;
 mod events;
 mod field;
 mod names;
@@ -16,19 +17,20 @@ mod transport;
 mod tree;
 mod workload;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use ferroce_sim::Topology;
 pub(crate) use names::find_link;
-pub(crate) use tree::{FormatError, Result};
+pub(crate) use tree::{FormatError, Result, SETTING};
 
+pub(crate) use self::context::Context;
 use self::field::Field;
 use self::sweep::Sweep;
 use self::tree::{Node, Value};
 use crate::limits;
 use crate::report::label;
-use crate::spec::{CaptureSpec, Controller, Point, Spec};
+use crate::spec::{CUSTOM, CaptureSpec, Choice, Point, ROLES, Spec, Supplied};
 use crate::workload::Cost;
 
 const VERSION: u64 = 1;
@@ -50,13 +52,6 @@ const RUN_KEYS: [&str; 12] = [
     "capture",
 ];
 
-/// What reading a run needs beside the file's text.
-#[derive(Default)]
-pub(crate) struct Context {
-    /// Whether only the fabric is wanted, so that the file need have no workload.
-    pub(crate) fabric_only: bool,
-}
-
 /// A file of which every run is valid, and within the limits.
 pub(crate) struct File {
     pub(crate) name: Option<String>,
@@ -64,12 +59,12 @@ pub(crate) struct File {
     base: Node,
     context: Context,
     sweep: Sweep,
-    /// Each controller that a run chooses, and a line that does.
-    controllers: BTreeMap<&'static str, usize>,
+    /// What each run chooses for the `ROLES`.
+    choices: Vec<[Choice; 2]>,
 }
 
 impl File {
-    pub(crate) fn parse(text: &str, context: Context) -> Result<Self> {
+    pub(crate) fn parse(text: &str, settings: &[String], context: Context) -> Result<Self> {
         let mut base = Node::parse(text)?;
         let root = Field::new("", &base);
         // The version comes first, since a later one has keys that this release would call misspelt.
@@ -82,22 +77,33 @@ impl File {
         version.ensure(number.is_some(), || format!("missing; start the file with `version = {VERSION}`"))?;
         let name = root.peek("name").name()?.optional();
         let description = root.peek("description").read("text", |text| Some(text.trim().to_owned()))?.or(String::new());
-        let sweep = Sweep::take(&mut base)?;
+        let sweep = Sweep::take(&mut base, settings)?;
         for key in FILE_KEYS {
             base.remove(key);
         }
         base.make_list("workload");
         base.make_list("event");
-        let mut file = Self { name, description, base, context, sweep, controllers: BTreeMap::new() };
+        let mut file = Self { name, description, base, context, sweep, choices: Vec::new() };
+        file.context.plugins = file.plugins()?;
         file.check()?;
         Ok(file)
+    }
+
+    /// Any run may have the table of a plug-in that only another chooses.
+    fn plugins(&self) -> Result<BTreeMap<String, String>> {
+        let (mut names, runs) =
+            (BTreeMap::new(), (0..self.runs()).filter_map(|index| self.sweep.run(&self.base, index).1.ok()));
+        for tree in [self.base.clone()].into_iter().chain(runs) {
+            transport::find_plugins(&Field::new("", &tree).peek("transport"), &self.context, &mut names)?;
+        }
+        Ok(names)
     }
 
     fn check(&mut self) -> Result<()> {
         let mut total = Cost::default();
         for index in 0..self.runs() {
-            let (_, spec) = self.run(index)?;
-            self.controllers.insert(spec.transport.controller.name(), spec.transport.controller_line);
+            let (_, spec) = self.run(index, &Supplied::default())?;
+            self.choices.push(spec.transport.choices);
             total += spec.cost;
             let workload = Field::new("", &self.base).peek("workload");
             let within = |count: f64, limit: f64, what: &str| {
@@ -116,18 +122,22 @@ impl File {
         self.sweep.runs()
     }
 
-    /// Whether a controller that a program has `supplied` replaces the file's in every run. It must not where the
-    /// runs' labels would then name controllers that did not run.
-    pub(crate) fn replaces_controller(&self, supplied: bool) -> Result<bool> {
-        let fault = |line, problem: &str| Err(FormatError { line, message: format!("transport.cc: {problem}") });
-        match (self.controllers.get(Controller::Custom.name()), self.controllers.values().max()) {
-            (Some(&line), _) if !supplied => {
-                fault(line, "\"custom\" needs a Rust program that gives ferroce_lab's Scenario::with_controller one")
-            }
-            (None, Some(&line)) if supplied && self.controllers.len() > 1 => {
-                fault(line, "the runs compare controllers, so add a case or a value with \"custom\" for your own")
-            }
-            (custom, _) => Ok(supplied && custom.is_none()),
+    /// For each run, whether it takes the algorithms that a program has `supplied` for one of the `ROLES`: those runs
+    /// that ask for them, or else all. But not where their labels would then name algorithms that did not run.
+    pub(crate) fn takers(&self, role: usize, supplied: bool) -> Result<Vec<bool>> {
+        let (choices, role) = (self.choices.iter().map(|choices| &choices[role]), &ROLES[role]);
+        let fault = |line, problem: String| Err(FormatError { line, message: format!("{}: {problem}", role.key) });
+        let compares = choices.clone().map(|choice| &choice.name).collect::<BTreeSet<_>>().len() > 1;
+        match (choices.clone().find(|choice| choice.name == CUSTOM), choices.clone().map(|choice| choice.line).max()) {
+            (Some(custom), _) if !supplied => fault(
+                custom.line,
+                format!("\"custom\" needs a Rust program that gives ferroce_lab's Scenario::{} one", role.method),
+            ),
+            (None, Some(line)) if supplied && compares => fault(
+                line,
+                format!("the runs compare {}, so add a case or a value with \"custom\" for your own", role.plural),
+            ),
+            (custom, _) => Ok(choices.map(|choice| supplied && (custom.is_none() || choice.name == CUSTOM)).collect()),
         }
     }
 
@@ -141,16 +151,22 @@ impl File {
     pub(crate) fn only_run(&self) -> Result<Spec> {
         let message =
             format!("the cases and the sweep make {} runs, and a fabric is that of one; remove them", self.runs());
-        if self.runs() > 1 { Err(FormatError { line: self.sweep.line(), message }) } else { Ok(self.run(0)?.1) }
+        if self.runs() > 1 {
+            Err(FormatError { line: self.sweep.line(), message })
+        } else {
+            Ok(self.run(0, &Supplied::default())?.1)
+        }
     }
 
     /// Runs are read when they are needed, since a thousand large topologies would fill the memory.
-    pub(crate) fn run(&self, index: usize) -> Result<(Point, Spec)> {
+    pub(crate) fn run(&self, index: usize, supplied: &Supplied) -> Result<(Point, Spec)> {
         let (point, tree) = self.sweep.run(&self.base, index);
-        match tree.and_then(|tree| read_run(&tree, &self.context)) {
+        match tree.and_then(|tree| read_run(&tree, &self.context, supplied)) {
             Ok(spec) => Ok((point, spec)),
             // A fault that the file has without its cases and sweep belongs to no one run.
-            Err(fault) if read_run(&self.base, &self.context).is_err_and(|plain| plain == fault) => Err(fault),
+            Err(fault) if read_run(&self.base, &self.context, supplied).is_err_and(|plain| plain == fault) => {
+                Err(fault)
+            }
             Err(FormatError { line, message }) => Err(FormatError {
                 line,
                 message: format!("{message} (in the run {})", label(point.case.as_deref(), &point.values)),
@@ -159,7 +175,7 @@ impl File {
     }
 }
 
-fn read_run(tree: &Node, context: &Context) -> Result<Spec> {
+fn read_run(tree: &Node, context: &Context, supplied: &Supplied) -> Result<Spec> {
     let [seed, duration, warmup_key, topology, link, trunk, cable, switch, transport, workload, event, capture] =
         Field::new("", tree).table(RUN_KEYS)?;
     let seed = seed.whole(0..=u64::MAX)?.or(1);
@@ -168,12 +184,15 @@ fn read_run(tree: &Node, context: &Context) -> Result<Spec> {
     warmup_key.ensure(warmup.is_zero() || duration.is_some_and(|end| warmup < end), || {
         "needs a duration that is longer".into()
     })?;
-    let topology = topology::read(&topology, &link, &trunk, &cable)?;
-    let transport = transport::read(&transport)?;
+    let (topology, nodes) = topology::read(&topology, [&link, &trunk, &cable], context)?;
+    let transport = transport::read(&transport, context, supplied)?;
     let (switch, events) = (switch::read(&switch, &topology, &transport)?, events::read(&event, &topology, duration)?);
 
     let rates = topology.host_rates();
-    let (setting, fastest) = (workload::Setting { rates: &rates, duration }, rates.iter().copied().max().unwrap_or(0));
+    let (setting, fastest) = (
+        workload::Setting { rates: &rates, nodes: &nodes, duration, context },
+        rates.iter().copied().max().unwrap_or(0),
+    );
     let (tables, mut workloads, mut cost) = (workload.items(), Vec::new(), Cost::default());
     workload.ensure(context.fabric_only || !tables.is_empty(), || {
         "missing; add a [[workload]] such as kind = \"incast\"".into()

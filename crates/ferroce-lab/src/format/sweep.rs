@@ -1,7 +1,7 @@
 //! From one file to the trees of its runs: every `[[case]]` at every point of the `[sweep]`.
 
 use super::field::Field;
-use super::tree::{FormatError, Node, Result, Value};
+use super::tree::{FormatError, Node, Result, SETTING, Value};
 use crate::error::printable;
 use crate::limits;
 use crate::spec::Point;
@@ -19,8 +19,8 @@ pub(super) struct Sweep {
 }
 
 impl Sweep {
-    /// Takes `case` and `sweep` out of the file's tree.
-    pub(super) fn take(root: &mut Node) -> Result<Self> {
+    /// Takes `case` and `sweep` out of the file's tree. Each setting is one more key of the sweep, or replaces one.
+    pub(super) fn take(root: &mut Node, settings: &[String]) -> Result<Self> {
         let mut sweep = Self { cases: Vec::new(), axes: Vec::new(), line: 1 };
         let mut line = 1;
         if let Some(cases) = root.remove("case") {
@@ -39,6 +39,9 @@ impl Sweep {
                 return Err(Field::new("sweep", &axes).expected("a table such as { link.loss = [0, \"1%\"] }"));
             }
             sweep.add_axes(Vec::new(), axes)?;
+        }
+        for setting in settings {
+            sweep.add_setting(setting)?;
         }
         let runs = sweep.axes.iter().fold(sweep.cases.len() as f64, |runs, axis| runs * axis.values.len() as f64);
         if runs > limits::RUNS as f64 {
@@ -63,6 +66,20 @@ impl Sweep {
         case.remove("name");
         self.cases.push((name, case));
         Ok(())
+    }
+
+    /// `KEY=VALUE,VALUE,...`
+    fn add_setting(&mut self, setting: &str) -> Result<()> {
+        let message =
+            || format!("\"{}\" is no setting; write KEY=VALUE, or KEY=VALUE,VALUE for a sweep", printable(setting));
+        let (key, values) = setting.split_once('=').ok_or_else(|| FormatError { line: SETTING, message: message() })?;
+        let path: Vec<_> = key.split('.').map(|part| part.trim().to_owned()).collect();
+        let value = |text: &str| {
+            let text = text.trim().trim_matches(['"', '\'']);
+            Node { line: SETTING, value: text.parse().map_or_else(|_| Value::Text(text.into()), Value::Switch) }
+        };
+        self.axes.retain(|axis| axis.path != path || axis.values[0].line == SETTING);
+        self.add_axes(path, Node { line: SETTING, value: Value::List(values.split(',').map(value).collect()) })
     }
 
     fn add_axes(&mut self, path: Vec<String>, node: Node) -> Result<()> {

@@ -40,7 +40,7 @@ pub(super) fn read(table: &Field, topology: &Topology, transport: &TransportSpec
         let packets =
             (topology.base_rtt(frame).as_nanos() * u128::from(rate)).div_ceil(8_000_000_000 * u128::from(frame)) as u64;
         marking = Ecn::new(packets.div_ceil(5) * frame, (4 * packets).div_ceil(5) * frame, 1.0);
-        marking.last_hop = transport.controller.name() != "credit";
+        marking.last_hop = !transport.transport.feedback().credits;
         switch.queue_limit.get_or_insert(Threshold::Static((packets * frame).max(LEAST_BUFFER)));
         let chosen = [queue_limit, ecn.peek("kmin"), ecn.peek("kmax")].iter().any(Field::is_given);
         switch.full_rate = (!chosen).then_some(rate);

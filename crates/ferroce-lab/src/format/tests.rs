@@ -3,9 +3,10 @@
 use std::time::Duration;
 
 use ferroce_sim::{Ecn, LinkSpec, Node, Threshold};
+use ferroce_transport::{Parameters, catalog};
 
 use super::{Context, File};
-use crate::spec::{Controller, Recovery, Spec};
+use crate::spec::{Spec, Supplied};
 use crate::workload::{Pairs, Pattern, Sizes, Workload};
 
 const fn us(micros: u64) -> Duration {
@@ -13,44 +14,64 @@ const fn us(micros: u64) -> Duration {
 }
 
 fn every_key(run: usize) -> Spec {
-    File::parse(include_str!("../../tests/version-1.toml"), Context::default()).unwrap().run(run).unwrap().1
+    File::parse(include_str!("../../tests/version-1.toml"), &[], Context::default())
+        .unwrap()
+        .run(run, &Supplied::default())
+        .unwrap()
+        .1
 }
 
 fn least(transport: &str) -> Spec {
     let text = "version = 1\ntopology = { kind = \"star\", hosts = 3 }\nworkload = { kind = \"incast\", size = 1 }";
-    File::parse(&format!("{text}\ntransport = {{ {transport} }}"), Context::default()).unwrap().run(0).unwrap().1
+    File::parse(&format!("{text}\ntransport = {{ {transport} }}"), &[], Context::default())
+        .unwrap()
+        .run(0, &Supplied::default())
+        .unwrap()
+        .1
+}
+
+/// What the file gives to an algorithm.
+fn given(spec: &Spec, name: &str) -> Parameters {
+    let keys = spec.transport.keys.iter();
+    Parameters::new(keys.filter_map(|(key, value)| Some((key.strip_prefix(name)?.strip_prefix('.')?, &**value))))
 }
 
 /// The parameters of a controller, in the order of the documentation: times in microseconds, rates in Mb/s.
 fn controller(spec: &Spec) -> Vec<f64> {
-    let micros = |time: Duration| time.as_micros() as f64;
-    match spec.transport.controller {
-        Controller::None | Controller::Custom => Vec::new(),
-        Controller::Dcqcn(c) => [
-            [c.g, micros(c.alpha_interval), micros(c.increase_interval)],
-            [c.byte_counter as f64, c.fast_recovery_steps.into(), c.additive_step / 1e6],
-            [c.hyper_step / 1e6, c.min_rate / 1e6, micros(c.cnp_interval)],
-        ]
-        .concat(),
-        Controller::Timely(c) => [
-            [micros(c.t_low), micros(c.t_high), c.additive_step / 1e6],
-            [c.beta, c.alpha, micros(c.min_rtt)],
-            [c.segment.into(), c.min_rate / 1e6, c.start_rate.unwrap_or(0.0) / 1e6],
-        ]
-        .concat(),
-        Controller::Hpcc(c) => {
+    let (micros, name) = (|time: Duration| time.as_micros() as f64, &*spec.transport.choices[0].name);
+    match name {
+        "dcqcn" => {
+            let c = catalog::dcqcn(&mut given(spec, name)).unwrap();
+            [
+                [c.g, micros(c.alpha_interval), micros(c.increase_interval)],
+                [c.byte_counter as f64, c.fast_recovery_steps.into(), c.additive_step / 1e6],
+                [c.hyper_step / 1e6, c.min_rate / 1e6, micros(c.cnp_interval)],
+            ]
+            .concat()
+        }
+        "timely" => {
+            let c = catalog::timely(&mut given(spec, name)).unwrap();
+            [
+                [micros(c.t_low), micros(c.t_high), c.additive_step / 1e6],
+                [c.beta, c.alpha, micros(c.min_rtt)],
+                [c.segment.into(), c.min_rate / 1e6, c.start_rate.unwrap_or(0.0) / 1e6],
+            ]
+            .concat()
+        }
+        "hpcc" => {
+            let c = catalog::hpcc(&mut given(spec, name)).unwrap();
             vec![c.eta, c.additive_step.into(), c.max_stage.into(), micros(c.base_rtt), c.min_rate / 1e6]
         }
+        _ => Vec::new(),
     }
 }
 
 fn recovery(spec: &Spec) -> Vec<u128> {
-    match spec.transport.recovery {
-        Recovery::GoBackN(scheme) => scheme.timeout.iter().map(Duration::as_micros).collect(),
-        Recovery::Irn(irn) => {
-            vec![irn.max_in_flight.into(), irn.rto_low.as_micros(), irn.rto_high.as_micros(), irn.few_packets.into()]
-        }
+    if spec.transport.transport.loss_recovery().unwrap().hold() == 0 {
+        return Vec::from_iter(Some(spec.transport.patience.as_micros()).filter(|&timeout| timeout > 0));
     }
+    let irn = catalog::irn(&mut given(spec, "irn")).unwrap();
+    vec![irn.max_in_flight.into(), irn.rto_low.as_micros(), irn.rto_high.as_micros(), irn.few_packets.into()]
 }
 
 fn fixed(pairs: Pairs, size: Option<u64>) -> Pattern {
@@ -58,7 +79,7 @@ fn fixed(pairs: Pairs, size: Option<u64>) -> Pattern {
 }
 
 fn plain(pattern: Pattern) -> Workload {
-    Workload { pattern, start: Duration::ZERO, stop: None, message: 1 << 20, outstanding: 16 }
+    Workload { pattern, start: Duration::ZERO, stop: None, message: 1 << 20, outstanding: 16, read: false }
 }
 
 #[test]
@@ -101,8 +122,9 @@ fn the_transport_keys_keep_their_meaning() {
 
 #[test]
 fn a_rate_with_a_capital_b_stays_in_bits() {
-    let spec = least("cc = \"dcqcn\", dcqcn = { min_rate = \"7MBps\" }");
-    assert!(matches!(spec.transport.controller, Controller::Dcqcn(dcqcn) if dcqcn.min_rate == 7e6));
+    let spec = least("cc = \"timely\", timely = { start_rate = \"70MBps\" }");
+    let timely = spec.transport.transport.congestion_control().unwrap();
+    assert_eq!(timely.start(&ferroce_transport::Connection::new(100e9, 1024)).rate(), 70e6);
 }
 
 #[test]
@@ -112,7 +134,7 @@ fn the_workload_keys_keep_their_meaning() {
     let (all, sizes) = (vec![0, 1, 2, 3, 4], Sizes(vec![(1000, 0.5), (9000, 1.0)]));
     let poisson = Pattern::Poisson { hosts: all.clone(), flows_a_second: 0.3 * 102.5e9 / 8.0 / 3000.0, sizes };
     let expected = [
-        Workload { pattern: incast, start: us(10), stop: Some(us(1000)), message: 65536, outstanding: 3 },
+        Workload { pattern: incast, start: us(10), stop: Some(us(1000)), message: 65536, outstanding: 3, read: false },
         plain(fixed(Pairs::Permutation { hosts: vec![0, 1, 2, 3], shift: Some(3) }, None)),
         plain(fixed(Pairs::AllToAll { hosts: all }, Some(1000))),
         plain(Pattern::RingAllreduce { hosts: vec![4, 0, 1], size: 3 << 20 }),

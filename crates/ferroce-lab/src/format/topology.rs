@@ -5,25 +5,54 @@ use std::time::Duration;
 
 use ferroce_sim::{Error, LinkSpec, Node, Topology};
 
+use super::context::Context;
 use super::field::Field;
 use super::names::{ends, find_link, parse_link};
 use super::tree::{Result, Value};
+use crate::import::Link;
 use crate::limits;
 
-const KINDS: [(&str, &[&str]); 6] = [
+const KINDS: [(&str, &[&str]); 7] = [
     ("star", &["hosts"]),
     ("dumbbell", &["left", "right"]),
     ("fat-tree", &["k"]),
     ("ring", &["switches", "hosts_per_switch"]),
     ("leaf-spine", &["leaves", "spines", "hosts_per_leaf"]),
     ("graph", &["links"]),
+    ("file", &["path"]),
 ];
 
-/// A host, if it has one, is the first end.
-pub(super) type Link = (Node, Node, LinkSpec);
+/// The topology, and the node of each number if it is from a file of HPCC's simulator.
+pub(super) fn read(
+    table: &Field,
+    [link, trunk, cables]: [&Field; 3],
+    context: &Context,
+) -> Result<(Topology, Vec<Node>)> {
+    let (plane, nodes) = match table.kind(&["kind", "planes"], &KINDS)? {
+        "file" => from_file(&table.peek("path"), link, trunk, context)?,
+        kind => (of_kind(table, kind, link, trunk)?, Vec::new()),
+    };
+    Ok((change_cables(cables, add_planes(&table.peek("planes"), plane)?)?, nodes))
+}
 
-pub(super) fn read(table: &Field, link: &Field, trunk: &Field, cables: &Field) -> Result<Topology> {
-    let kind = table.kind(&["kind", "planes"], &KINDS)?;
+/// What `[link]` and `[trunk]` give replaces the file's.
+fn from_file(key: &Field, link: &Field, trunk: &Field, context: &Context) -> Result<(Topology, Vec<Node>)> {
+    let file = context.files.topology(&context.path(key)?).map_err(|problem| key.fault(problem))?;
+    let (mut links, mut last) = (file.links.clone(), None);
+    for (first, _, spec) in &mut links {
+        // Most links are like the one before.
+        let before = (matches!(first, Node::Switch(_)), *spec);
+        *spec = match last {
+            Some((known, changed)) if known == before => changed,
+            _ if before.0 => read_link(trunk, read_link(link, *spec)?)?,
+            _ => read_link(link, *spec)?,
+        };
+        last = Some((before, *spec));
+    }
+    Ok((of_any_links(links).map_err(|problem| key.fault(problem))?, file.nodes.clone()))
+}
+
+fn of_kind(table: &Field, kind: &str, link: &Field, trunk: &Field) -> Result<Topology> {
     let link = read_link(link, LinkSpec::new(100_000_000_000, Duration::from_micros(1)))?;
     trunk.ensure(kind != "star" || !trunk.is_given(), || "a star has no links between switches".into())?;
     let trunk = read_link(trunk, link)?;
@@ -50,8 +79,7 @@ pub(super) fn read(table: &Field, link: &Field, trunk: &Field, cables: &Field) -
         }
         _ => Ok(graph(&table.peek("links"), link, trunk)?),
     };
-    let plane = built.map_err(|error| table.fault(error.to_string()))?;
-    change_cables(cables, add_planes(&table.peek("planes"), plane)?)
+    built.map_err(|error| table.fault(error.to_string()))
 }
 
 fn ring(switches: usize, hosts: usize, link: LinkSpec, trunk: LinkSpec) -> Result<Topology, Error> {
@@ -82,7 +110,7 @@ fn graph(key: &Field, link: LinkSpec, trunk: LinkSpec) -> Result<Topology> {
 }
 
 /// The topology with these links, in whatever order they come, if traffic can run on it.
-pub(super) fn of_any_links(mut links: Vec<Link>) -> Result<Topology, String> {
+fn of_any_links(mut links: Vec<Link>) -> Result<Topology, String> {
     links.sort_by_key(|&(first, ..)| first);
     let topology = of_links(links)?;
     if topology.hosts() < 2 {
@@ -134,7 +162,7 @@ fn add_planes(key: &Field, plane: Topology) -> Result<Topology> {
 fn read_link(table: &Field, mut link: LinkSpec) -> Result<LinkSpec> {
     let [rate, delay, loss] = table.table(["rate", "delay", "loss"])?;
     rate.rate()?.set(&mut link.rate);
-    delay.time_in(Duration::ZERO..=Duration::from_secs(1))?.set(&mut link.delay);
+    delay.time_in(Duration::ZERO..=limits::LINK_DELAY)?.set(&mut link.delay);
     loss.fraction()?.set(&mut link.loss);
     Ok(link)
 }

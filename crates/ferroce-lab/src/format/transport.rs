@@ -1,127 +1,160 @@
-//! `[transport]`. Every algorithm's table is checked, chosen or not, since a sweep may choose among them.
+//! `[transport]`. Every built-in algorithm's table is checked, chosen or not, since a sweep may choose among them.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
 
 use ferroce_provider::Mtu;
-use ferroce_transport::{Dcqcn, GoBackN, Hpcc, Irn, Timely};
+use ferroce_transport::catalog::{self, BALANCERS, CONTROLLERS, Named, RECOVERIES};
+use ferroce_transport::{GoBackN, MAX_PATHS, ParameterError, Transport};
 
+use super::context::Context;
 use super::field::Field;
-use super::tree::Result;
-use crate::limits;
-use crate::spec::{Controller, Recovery, TransportSpec};
+use super::tree::{Result, Value};
+use crate::error::printable;
+use crate::spec::{CUSTOM, Choice, Supplied, TransportSpec};
 
-pub(super) fn read(table: &Field) -> Result<TransportSpec> {
-    let [cc, recovery, mtu, ack_every, dcqcn_table, timely_table, hpcc_table, go_back_n_table, irn_table] =
-        table.table(["cc", "recovery", "mtu", "ack_every", "dcqcn", "timely", "hpcc", "go-back-n", "irn"])?;
-    let (dcqcn, timely, hpcc) = (dcqcn(&dcqcn_table)?, timely(&timely_table)?, hpcc(&hpcc_table)?);
-    let controller = match cc.choice(&["none", "dcqcn", "timely", "hpcc", "custom"])?.or("none") {
-        "dcqcn" => Controller::Dcqcn(dcqcn),
-        "timely" => Controller::Timely(timely),
-        "hpcc" => Controller::Hpcc(hpcc),
-        "custom" => Controller::Custom,
-        _ => Controller::None,
+const KEYS: [&str; 6] = ["cc", "multipath", "paths", "recovery", "mtu", "ack_every"];
+
+/// One of the catalogue's functions.
+type Make<T> = fn(&str, &[(String, String)]) -> Result<Named<T>, ParameterError>;
+
+fn built_in_tables() -> impl Iterator<Item = &'static str> {
+    [CONTROLLERS, BALANCERS, RECOVERIES].into_iter().flatten().copied().filter(|name| *name != "none")
+}
+
+/// The absolute path of the plug-in that a key chooses, if it chooses one.
+fn plugin(key: &Field, context: &Context) -> Result<Option<String>> {
+    if !matches!(key.value(), Some(Value::Text(choice)) if catalog::is_plugin(choice.trim())) {
+        return Ok(None);
+    }
+    let path = std::path::absolute(context.path(key)?).map_err(|error| key.fault(error.to_string()))?;
+    Ok(Some(path.to_string_lossy().into_owned()))
+}
+
+/// Adds the own name of each plug-in that this table chooses, by its path.
+pub(super) fn find_plugins(table: &Field, context: &Context, names: &mut BTreeMap<String, String>) -> Result<()> {
+    for key in ["cc", "multipath"].map(|key| table.peek(key)) {
+        if let Some(path) = plugin(&key, context)?.filter(|path| !names.contains_key(path)) {
+            let name = catalog::plugin_name(&path).map_err(|error| key.fault(one_line(&error.message)))?;
+            let taken = KEYS.into_iter().chain(built_in_tables()).chain(["none", CUSTOM]).any(|known| known == name);
+            key.ensure(!taken, || {
+                format!("the plug-in calls itself \"{name}\", which is taken; give it another name")
+            })?;
+            names.insert(path, name);
+        }
+    }
+    Ok(())
+}
+
+pub(super) fn read(table: &Field, context: &Context, supplied: &Supplied) -> Result<TransportSpec> {
+    let mut keys: Vec<&str> = KEYS.into_iter().chain(built_in_tables()).collect();
+    keys.extend(context.plugins.values().map(String::as_str));
+    table.only(&keys)?;
+    let [cc, multipath, paths, recovery, mtu, ack_every] = KEYS.map(|key| table.peek(key));
+    let (controller, congestion_control) =
+        choose(table, &cc, (CONTROLLERS, catalog::congestion_control), supplied.controller, context)?;
+    let (balancer, load_balancing) =
+        choose(table, &multipath, (BALANCERS, catalog::load_balancing), supplied.balancer, context)?;
+    check_tables(table, RECOVERIES, catalog::loss_recovery)?;
+    let recovery = recovery.choice(RECOVERIES)?.or("go-back-n");
+
+    let mut transport = match make(table, recovery, catalog::loss_recovery)?.algorithm {
+        Some(scheme) => Transport::default().with_loss_recovery(scheme),
+        None => Transport::default().with_loss_recovery(GoBackN::default()),
     };
-    let (go_back_n, irn) = (go_back_n(&go_back_n_table)?, irn(&irn_table)?);
-    let recovery = match recovery.choice(&["go-back-n", "irn"])?.or("go-back-n") {
-        "irn" => Recovery::Irn(irn),
-        _ => Recovery::GoBackN(go_back_n),
-    };
+    transport = congestion_control.into_iter().fold(transport, Transport::with_congestion_control);
+    transport = load_balancing.into_iter().fold(transport, Transport::with_multipath);
+    transport =
+        transport.with_paths(paths.whole(1..=MAX_PATHS.into())?.map(|paths| paths as u16).or(Transport::DEFAULT_PATHS));
+    if let Some(why) = transport.conflict() {
+        return Err(cc.fault(why));
+    }
+
+    let mut patience = Duration::ZERO;
+    for key in ["timeout", "rto_low", "rto_high"] {
+        patience = patience.max(table.peek(recovery).peek(key).time()?.or(patience));
+    }
+    let mut keys = table.flatten();
+    for (key, value) in &mut keys {
+        if let Some(path) = plugin(&table.peek(key), context)? {
+            *value = path;
+        }
+    }
     let mtus = [Mtu::Mtu256, Mtu::Mtu512, Mtu::Mtu1024, Mtu::Mtu2048, Mtu::Mtu4096];
     let find = |text: &str| mtus.into_iter().find(|mtu| ferroce_units::parse_size(text) == Ok(mtu.bytes().into()));
     let mtu = mtu.read("256, 512, 1024, 2048 or 4096", find)?.or(Mtu::Mtu1024);
     Ok(TransportSpec {
-        controller,
-        controller_line: cc.line(),
-        recovery,
+        transport,
+        choices: [controller, balancer],
+        patience,
         mtu,
         ack_every: ack_every.whole(1..=1024)?.or(1),
-        keys: table.flatten(),
+        keys,
     })
 }
 
-fn rate(key: &Field, target: &mut f64) -> Result<()> {
-    key.rate()?.map(|rate| rate as f64).set(target);
-    Ok(())
+/// What `key` chooses: one of `names`, a plug-in, or what a program has `supplied`.
+fn choose<T: ?Sized>(
+    table: &Field,
+    key: &Field,
+    (names, maker): (&[&'static str], Make<T>),
+    supplied: Option<&Named<T>>,
+    context: &Context,
+) -> Result<(Choice, Option<std::sync::Arc<T>>)> {
+    check_tables(table, names, maker)?;
+    let choice = |name: &str, relabel| Choice { name: printable(name), line: key.line(), relabel };
+    if let Some(supplied) = supplied {
+        return Ok((choice(&supplied.name, true), supplied.algorithm.clone()));
+    }
+    if let Some(path) = plugin(key, context)? {
+        let name = &context.plugins[&path];
+        // The fault is the key's unless it is a parameter's, as when the library has no such algorithm.
+        let made = maker(&path, &parameters(&table.peek(name), false)?).map_err(|error| match &error.key {
+            Some(parameter) => table.peek(name).peek(parameter).fault(one_line(&error.message)),
+            None => key.fault(one_line(&error.message)),
+        })?;
+        let unique = context.plugins.values().filter(|other| *other == name).count() == 1;
+        return Ok((choice(name, unique), made.algorithm));
+    }
+    let chosen = key.choice(&[names, &[CUSTOM]].concat());
+    let chosen = chosen.map_err(|mut fault| {
+        fault.message += ", or a plug-in's path such as \"./libmine.so\"";
+        fault
+    });
+    match chosen?.or("none") {
+        CUSTOM => Ok((choice(CUSTOM, false), None)),
+        name => Ok((choice(name, false), make(table, name, maker)?.algorithm)),
+    }
 }
 
-fn dcqcn(table: &Field) -> Result<Dcqcn> {
-    let [g, alpha_interval, increase_interval, byte_counter, steps, additive, hyper, min_rate, cnp_interval] = table
-        .table([
-            "g",
-            "alpha_interval",
-            "increase_interval",
-            "byte_counter",
-            "fast_recovery_steps",
-            "additive_step",
-            "hyper_step",
-            "min_rate",
-            "cnp_interval",
-        ])?;
-    let mut dcqcn = Dcqcn::default();
-    g.factor()?.set(&mut dcqcn.g);
-    alpha_interval.period()?.set(&mut dcqcn.alpha_interval);
-    increase_interval.period()?.set(&mut dcqcn.increase_interval);
-    byte_counter.size(1_000..=limits::FLOW_BYTES)?.set(&mut dcqcn.byte_counter);
-    steps.whole(0..=1_000)?.map(|steps| steps as u32).set(&mut dcqcn.fast_recovery_steps);
-    rate(&additive, &mut dcqcn.additive_step)?;
-    rate(&hyper, &mut dcqcn.hyper_step)?;
-    rate(&min_rate, &mut dcqcn.min_rate)?;
-    cnp_interval.time()?.set(&mut dcqcn.cnp_interval);
-    Ok(dcqcn)
+fn check_tables<T: ?Sized>(table: &Field, names: &[&str], maker: Make<T>) -> Result<()> {
+    names.iter().filter(|name| table.peek(name).is_given()).try_for_each(|name| make(table, name, maker).map(drop))
 }
 
-fn timely(table: &Field) -> Result<Timely> {
-    let [t_low, t_high, additive, beta, alpha, min_rtt, segment, min_rate, start_rate] = table.table([
-        "t_low",
-        "t_high",
-        "additive_step",
-        "beta",
-        "alpha",
-        "min_rtt",
-        "segment",
-        "min_rate",
-        "start_rate",
-    ])?;
-    let mut timely = Timely::default();
-    t_low.time()?.set(&mut timely.t_low);
-    t_high.period()?.set(&mut timely.t_high);
-    t_low
-        .ensure(timely.t_low <= timely.t_high, || format!("{:?} is above t_high, {:?}", timely.t_low, timely.t_high))?;
-    rate(&additive, &mut timely.additive_step)?;
-    beta.factor()?.set(&mut timely.beta);
-    alpha.factor()?.set(&mut timely.alpha);
-    min_rtt.period()?.set(&mut timely.min_rtt);
-    segment.size(1..=limits::MESSAGE_BYTES)?.map(|bytes| bytes as _).set(&mut timely.segment);
-    rate(&min_rate, &mut timely.min_rate)?;
-    start_rate.rate()?.map(|rate| Some(rate as f64)).set(&mut timely.start_rate);
-    Ok(timely)
+/// A built-in algorithm, with the parameters in its table.
+fn make<T: ?Sized>(table: &Field, name: &str, maker: Make<T>) -> Result<Named<T>> {
+    let own = table.peek(name);
+    maker(name, &parameters(&own, true)?)
+        .map_err(|error| error.key.map_or(own.clone(), |key| own.peek(&key)).fault(one_line(&error.message)))
 }
 
-fn hpcc(table: &Field) -> Result<Hpcc> {
-    let [eta, additive, max_stage, base_rtt, min_rate] =
-        table.table(["eta", "additive_step", "max_stage", "base_rtt", "min_rate"])?;
-    let mut hpcc = Hpcc::default();
-    eta.factor()?.set(&mut hpcc.eta);
-    additive.size(0..=limits::MESSAGE_BYTES)?.map(|bytes| bytes as _).set(&mut hpcc.additive_step);
-    max_stage.whole(0..=1_000)?.map(|stages| stages as u32).set(&mut hpcc.max_stage);
-    base_rtt.period()?.set(&mut hpcc.base_rtt);
-    rate(&min_rate, &mut hpcc.min_rate)?;
-    Ok(hpcc)
+fn parameters(table: &Field, built_in: bool) -> Result<Vec<(String, String)>> {
+    let entries = match table.value() {
+        None => return Ok(Vec::new()),
+        Some(Value::Table(entries)) => entries,
+        Some(_) => return Err(table.expected("a table of parameters")),
+    };
+    let parameter = |(key, node): &(String, super::tree::Node)| match &node.value {
+        // In version 1, letter case is free even here: "40GBps" is bits.
+        Value::Text(text) if built_in => Ok((key.clone(), text.replace("Bps", "bps"))),
+        Value::Text(text) | Value::Number(text) => Ok((key.clone(), text.clone())),
+        Value::Switch(on) => Ok((key.clone(), on.to_string())),
+        _ => Err(table.peek(key).expected("text, a number, true or false")),
+    };
+    entries.iter().map(parameter).collect()
 }
 
-fn go_back_n(table: &Field) -> Result<GoBackN> {
-    let [timeout] = table.table(["timeout"])?;
-    let mut go_back_n = GoBackN::default();
-    go_back_n.timeout = timeout.period()?.optional();
-    Ok(go_back_n)
-}
-
-fn irn(table: &Field) -> Result<Irn> {
-    let [max_in_flight, rto_low, rto_high, few_packets] =
-        table.table(["max_in_flight", "rto_low", "rto_high", "few_packets"])?;
-    let mut irn = Irn::default();
-    let most = ferroce_transport::MAX_HELD as u64;
-    max_in_flight.whole(1..=most)?.map(|packets| packets as u32).set(&mut irn.max_in_flight);
-    rto_low.period()?.set(&mut irn.rto_low);
-    rto_high.period()?.set(&mut irn.rto_high);
-    few_packets.whole(0..=most)?.map(|packets| packets as u32).set(&mut irn.few_packets);
-    Ok(irn)
+/// A message from elsewhere, made safe for a terminal.
+fn one_line(message: &str) -> String {
+    message.replace(char::is_control, " ")
 }

@@ -7,6 +7,9 @@ use toml::de::{DeTable, DeValue};
 
 use crate::error::printable;
 
+/// The line of what is not in the file, but was set beside it.
+pub(crate) const SETTING: usize = 0;
+
 /// What is wrong, and where.
 #[derive(Debug, PartialEq)]
 pub(crate) struct FormatError {

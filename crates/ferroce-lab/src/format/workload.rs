@@ -2,30 +2,38 @@
 
 use std::time::Duration;
 
+use ferroce_sim::Node;
+
+use super::context::Context;
 use super::field::Field;
-use super::tree::{Result, Value};
+use super::tree::{Result, Value, canonical};
+use crate::error::{printable, suggest};
 use crate::limits;
 use crate::scale::Scale;
-use crate::workload::{self, Pairs, Pattern, Sizes, Workload};
+use crate::workload::{self, Pairs, Pattern, Sizes, Start, Workload};
 
-/// Each kind, and the keys that it has besides `kind` and `start`.
-const KINDS: [(&str, &[&str]); 5] = [
+/// Each kind, and the keys that it has besides `kind`, `start` and `operation`.
+const KINDS: [(&str, &[&str]); 6] = [
     ("incast", &["senders", "receiver", "size", "connections", "stagger", "stop", "message", "outstanding"]),
     ("permutation", &["hosts", "shift", "size", "connections", "stagger", "stop", "message", "outstanding"]),
     ("all-to-all", &["hosts", "size", "connections", "stagger", "stop", "message", "outstanding"]),
     ("ring-allreduce", &["hosts", "size"]),
     ("poisson", &["hosts", "load", "sizes", "stop", "message", "outstanding"]),
+    ("file", &["path", "message", "outstanding"]),
 ];
 
 /// What the rest of the scenario tells a workload.
 pub(super) struct Setting<'a> {
-    /// The rate of each host's link.
+    /// The rate of each host's links together.
     pub(super) rates: &'a [u64],
+    /// The node of each number, if the topology is from a file of HPCC's simulator.
+    pub(super) nodes: &'a [Node],
+    pub(super) context: &'a Context,
     pub(super) duration: Option<Duration>,
 }
 
 pub(super) fn read(table: &Field, setting: &Setting) -> Result<Workload> {
-    let kind = table.kind(&["kind", "start"], &KINDS)?;
+    let kind = table.kind(&["kind", "start", "operation"], &KINDS)?;
     let [start_key, stop_key] = ["start", "stop"].map(|key| table.peek(key));
     let start = start_key.time()?.or(Duration::ZERO);
     start_key.ensure(setting.duration.is_none_or(|end| start < end), || "must be less than duration".into())?;
@@ -34,6 +42,7 @@ pub(super) fn read(table: &Field, setting: &Setting) -> Result<Workload> {
     let end = stop.into_iter().chain(setting.duration).min();
     let pattern = match kind {
         "ring-allreduce" => ring_allreduce(table, setting)?,
+        "file" => listed(&table.peek("path"), setting, start)?,
         "poisson" => {
             stop_key.ensure(end.is_some(), || "missing; Poisson arrivals need a stop, or a duration".into())?;
             stop = end;
@@ -43,7 +52,8 @@ pub(super) fn read(table: &Field, setting: &Setting) -> Result<Workload> {
     };
     let message = table.peek("message").size(1..=limits::MESSAGE_BYTES)?.or(1 << 20);
     let outstanding = table.peek("outstanding").whole(1..=1024)?.or(16);
-    Ok(Workload { pattern, start, stop, message, outstanding })
+    let read = table.peek("operation").choice(&["write", "read"])?.or("write") == "read";
+    Ok(Workload { pattern, start, stop, message, outstanding, read })
 }
 
 fn fixed(table: &Field, kind: &str, setting: &Setting, lasts: Option<Duration>) -> Result<Pattern> {
@@ -84,16 +94,52 @@ fn ring_allreduce(table: &Field, setting: &Setting) -> Result<Pattern> {
 fn poisson(table: &Field, setting: &Setting) -> Result<Pattern> {
     let hosts = members(table, setting)?;
     let load = table.peek("load").factor()?.required()?;
-    let sizes = sizes(&table.peek("sizes"))?;
+    let sizes = sizes(&table.peek("sizes"), setting.context)?;
     let bits_a_second = hosts.iter().map(|&host| setting.rates[host] as f64).sum::<f64>();
     Ok(Pattern::Poisson { flows_a_second: load * bits_a_second / 8.0 / sizes.mean(), hosts, sizes })
 }
 
-fn sizes(key: &Field) -> Result<Sizes> {
+fn listed(key: &Field, setting: &Setting, start: Duration) -> Result<Pattern> {
+    let path = setting.context.path(key)?;
+    let file = setting.context.files.traffic(&path).map_err(|problem| key.fault(problem))?;
+    let (mut list, hosts) = (file.list.clone(), setting.rates.len());
+    let host = |number: usize| match setting.nodes.get(number).filter(|_| file.names_nodes) {
+        Some(Node::Host(host)) => Ok(*host),
+        Some(Node::Switch(_)) => Err(format!("node {number} is a switch")),
+        None if number < hosts => Ok(number),
+        None => Err(format!("the topology has {hosts} hosts, and none with the number {number}")),
+    };
+    for flow in &mut list.flows {
+        let line = flow.line;
+        let fault = |problem| key.fault(format!("{}:{line}: {problem}", printable(&path.to_string_lossy())));
+        if flow.from == flow.to {
+            return Err(fault(format!("a flow needs two hosts, but both ends are {}", flow.from)));
+        }
+        if matches!(flow.start, Start::At(time) if time.saturating_add(start) >= limits::TIME) {
+            return Err(fault(format!("the flow starts after {:?}, the limit of virtual time", limits::TIME)));
+        }
+        (flow.from, flow.to) = (host(flow.from).map_err(fault)?, host(flow.to).map_err(fault)?);
+    }
+    Ok(Pattern::Listed(list))
+}
+
+fn sizes(key: &Field, context: &Context) -> Result<Sizes> {
     const POINTS: &str = "points of a cumulative distribution, such as [[\"1KB\", \"50%\"], [\"1MB\", \"100%\"]]";
     let size = |field: &Field| field.size(1..=limits::FLOW_BYTES)?.required();
     match key.value() {
-        None => return Err(key.expected(&format!("one size, or {POINTS}"))),
+        None => return Err(key.expected(&format!("one size, a name such as \"web-search\", a file, or {POINTS}"))),
+        Some(value @ Value::Text(text)) if ferroce_units::parse_size(text).is_err() => {
+            let is_number = text.trim_start().starts_with(|c: char| c.is_ascii_digit());
+            let path = context.path(key)?;
+            return match Sizes::named(&canonical(text)) {
+                Some(named) => Ok(named),
+                None if path.is_file() || !is_number && text.contains(['.', '/']) => {
+                    context.files.sizes(&path).map(|sizes| Sizes::clone(&sizes)).map_err(|problem| key.fault(problem))
+                }
+                None if is_number => size(key).map(|bytes| Sizes(vec![(bytes, 1.0)])),
+                None => Err(key.fault(format!("unknown value {value}; {}", suggest(text, "names", &Sizes::names())))),
+            };
+        }
         Some(Value::List(_)) => {}
         Some(_) => return Ok(Sizes(vec![(size(key)?, 1.0)])),
     }

@@ -10,7 +10,7 @@ use super::table::PICKS;
 use crate::report::Detail;
 use crate::{Error, Outcome, Report, Run};
 
-pub(super) const FILES: [&str; 5] = ["summary.csv", "flows.csv", "ports.csv", "series.csv", "rates.csv"];
+pub(super) const FILES: [&str; 6] = ["summary.csv", "flows.csv", "ports.csv", "series.csv", "rates.csv", "paths.csv"];
 
 #[derive(Serialize)]
 struct Number {
@@ -29,11 +29,17 @@ struct SeriesRow {
 struct RateRow {
     time_ns: u64,
     flow: usize,
-    throughput_bps: f64,
+}
+
+#[derive(Default, Serialize)]
+struct PathRow<'a> {
+    time_ns: u64,
+    link: &'a str,
+    link_bps: f64,
 }
 
 pub(super) fn write(report: &Report, directory: &Path) -> Result<(), Error> {
-    let [summary, flows, ports, series, rates] = FILES.map(|name| directory.join(name));
+    let [summary, flows, ports, series, rates, paths] = FILES.map(|name| directory.join(name));
     save(&summary, |file| {
         report.runs.iter().enumerate().try_for_each(|(index, run)| {
             let (headings, cells): (Vec<_>, Vec<_>) = summarise(&report.name, index, run).into_iter().unzip();
@@ -55,8 +61,17 @@ pub(super) fn write(report: &Report, directory: &Path) -> Result<(), Error> {
     })?;
     rows(report, &rates, |detail| {
         detail.series.iter().flat_map(|moment| {
-            let row = |(flow, &throughput_bps)| RateRow { time_ns: moment.time_ns, flow, throughput_bps };
-            moment.traced_bps.iter().enumerate().map(row)
+            let row = |(flow, &figures)| (RateRow { time_ns: moment.time_ns, flow }, figures);
+            moment.flows.iter().enumerate().map(row)
+        })
+    })?;
+    rows(report, &paths, |detail| {
+        detail.series.iter().flat_map(|moment| {
+            detail.paths.iter().zip(&moment.paths_bps).map(|(link, &link_bps)| PathRow {
+                time_ns: moment.time_ns,
+                link,
+                link_bps,
+            })
         })
     })
 }
@@ -132,5 +147,7 @@ fn summarise(scenario: &str, index: usize, run: &Run) -> Vec<(String, String)> {
             add(&format!("{name}_{pick}{unit}"), number(spread.as_ref().map(value)));
         }
     }
+    add("multipath", text(&run.multipath));
+    add("trims", run.trims.to_string());
     cells
 }

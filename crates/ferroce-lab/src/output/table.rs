@@ -60,23 +60,23 @@ impl<'a> Builder<'a> {
 pub(super) fn tables(runs: &[Run]) -> Vec<Vec<Column>> {
     let time = |value| Scale::NANOSECONDS.show(value);
     let rate = |value| Some(Scale::BITS_A_SECOND.show(value));
-    let lossy = runs.iter().any(|run| run.lost > 0);
+    let (lossy, trimming) = (runs.iter().any(|run| run.lost > 0), runs.iter().any(|run| run.trims > 0));
     let traffic = Builder::new(runs)
         .column("throughput", |run| rate(run.throughput_bps))
         .column("busiest link", |run| rate(run.link_bps))
         .column("fairness", |run| run.fairness.map(|index| format!("{index:.3}")))
         .column("pauses", |run| Some(run.pauses.to_string()))
         .column("drops", |run| Some(run.drops.to_string()))
+        .column("trims", |run| trimming.then(|| run.trims.to_string()))
         .column("lost", |run| lossy.then(|| run.lost.to_string()))
         .column("resent", |run| Some(run.retransmits.to_string()));
     let delay = Builder::new(runs)
         .spread("queue", |run| &run.queue_bytes, &[P50, P95, P99, MAX], |value| Scale::BYTES.show(value))
         .spread("RTT", |run| &run.rtt_ns, &[MEAN, P50, P99], time);
     let mut tables = vec![traffic.columns, delay.columns];
-    let sized = |run: &Run| run.detail.flows.iter().filter(|flow| flow.size_bytes.is_some()).count();
-    if runs.iter().any(|run| sized(run) > 0) {
+    if runs.iter().any(|run| run.sized_flows() > 0) {
         let flows = Builder::new(runs)
-            .column("flows done", |run| Some(format!("{}/{}", run.completed, sized(run))))
+            .column("flows done", |run| Some(format!("{}/{}", run.completed, run.sized_flows())))
             .spread("completion", |run| &run.completion_ns, &PICKS, time)
             .spread("slowdown", |run| &run.slowdown, &[MEAN, P99], digits);
         tables.push(flows.columns);
@@ -111,6 +111,7 @@ pub(super) fn conditions(runs: &[Run]) -> String {
         (runs.len() > 1).then(|| format!("{} runs", runs.len())),
         common(&|run| format!("{} of virtual time", Scale::NANOSECONDS.show(run.time_ns as f64))),
         common(&|run| format!("controller {}", run.controller)),
+        common(&|run| run.multipath.clone()).filter(|name| name != "none").map(|name| format!("multipath {name}")),
         common(&|run| format!("seed {}", run.seed)),
     ];
     parts.into_iter().flatten().collect::<Vec<_>>().join(", ")

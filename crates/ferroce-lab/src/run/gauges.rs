@@ -4,12 +4,13 @@
 
 use std::time::Duration;
 
-use ferroce_sim::{Node, PortId, PortStats, Simulation};
+use ferroce_sim::{Node, PortId, PortStats, SendLimits, Simulation};
 use hdrhistogram::Histogram;
 
 use super::traffic::{TRACED, Traffic};
 use super::{bits_a_second, nanos};
-use crate::report::{Moment, PortRow};
+use crate::report::{FlowMoment, Moment, PortRow};
+use crate::spec::Spec;
 use crate::statistics::Spread;
 
 const FIRST_PERIOD: Duration = Duration::from_nanos(250);
@@ -25,6 +26,9 @@ struct Stretch {
     end: Duration,
     delivered: u64,
     traced: [u64; TRACED],
+    paths: [u64; TRACED],
+    /// At its end.
+    limits: [SendLimits; TRACED],
     queue_sum: u64,
     queue_max: u64,
     samples: u32,
@@ -36,6 +40,8 @@ pub(super) struct Gauges {
     warmup: Duration,
     warm: bool,
     switch_ports: Vec<PortId>,
+    /// The ports whose load is kept over time.
+    paths: Vec<PortId>,
     stretches: Vec<Stretch>,
     current: Stretch,
     /// Each sample counts for its period.
@@ -43,6 +49,8 @@ pub(super) struct Gauges {
     rtt: Histogram<u64>,
     /// For every port: its counts at the end of the warm-up, with its deepest queue since.
     ports: Vec<PortStats>,
+    /// For every port, the highest rate that it has at any time.
+    top_rates: Vec<u64>,
     delivered_in_warmup: u64,
 }
 
@@ -55,8 +63,13 @@ pub(super) struct Measured {
 }
 
 impl Gauges {
-    pub(super) fn new(sim: &Simulation, warmup: Duration) -> Self {
-        let network = sim.network();
+    pub(super) fn new(sim: &Simulation, spec: &Spec, paths: Vec<PortId>) -> Self {
+        let (network, warmup) = (sim.network(), spec.warmup);
+        let top_rate = |port| {
+            let (from, to) = network.ends(port);
+            let nearby = spec.events.iter().filter(|event| event.node == from || event.node == to);
+            nearby.filter_map(|event| event.rate).fold(network.link(port).rate, u64::max)
+        };
         let histogram = || Histogram::new(3).expect("three digits are a valid precision");
         Self {
             period: FIRST_PERIOD,
@@ -64,11 +77,13 @@ impl Gauges {
             warmup,
             warm: warmup.is_zero(),
             switch_ports: network.ports().filter(|&port| matches!(network.ends(port).0, Node::Switch(_))).collect(),
+            paths,
             stretches: Vec::new(),
             current: Stretch::default(),
             queue: histogram(),
             rtt: histogram(),
             ports: vec![PortStats::default(); network.ports().len()],
+            top_rates: network.ports().map(top_rate).collect(),
             delivered_in_warmup: 0,
         }
     }
@@ -131,7 +146,9 @@ impl Gauges {
     fn end_stretch(&mut self, sim: &mut Simulation, traffic: &Traffic) {
         self.take_peaks(sim);
         let (end, delivered, traced) = (sim.now(), traffic.delivered(sim), traffic.delivered_by_traced(sim));
-        self.stretches.push(Stretch { end, delivered, traced, ..std::mem::take(&mut self.current) });
+        let sent = |path| self.paths.get(path).map_or(0, |&port| wire_bytes(&sim.network().port_stats(port)));
+        let (paths, limits) = (std::array::from_fn(sent), traffic.limits_of_traced(sim));
+        self.stretches.push(Stretch { end, delivered, traced, paths, limits, ..std::mem::take(&mut self.current) });
         if self.stretches.len() == MOST_STRETCHES {
             self.stretches = self.stretches.chunks(2).map(|pair| pair[0].followed_by(&pair[1])).collect();
             self.period *= 2;
@@ -146,7 +163,8 @@ impl Gauges {
         }
         self.end_stretch(sim, traffic);
         let time = sim.now().saturating_sub(self.warmup);
-        let ports = sim.network().ports().zip(&self.ports).map(|(port, kept)| port_row(sim, port, kept, time));
+        let ports = sim.network().ports().zip(&self.ports).zip(&self.top_rates);
+        let ports = ports.map(|((port, kept), &top_rate)| port_row(sim, port, kept, time, top_rate));
         let of_switches =
             sim.network().ports().zip(&self.ports).filter(|(port, _)| self.switch_ports.binary_search(port).is_ok());
         let deepest = of_switches.map(|(_, kept)| kept.peak_queue).max().unwrap_or(0);
@@ -163,12 +181,18 @@ impl Gauges {
         let start = Stretch::default();
         let moment = |(before, stretch): (&Stretch, &Stretch)| {
             let rate = |from: u64, to: u64| bits_a_second(to - from, stretch.end - before.end);
+            let flow = |flow: usize| FlowMoment {
+                throughput_bps: rate(before.traced[flow], stretch.traced[flow]),
+                window_bytes: stretch.limits[flow].window,
+                rate_bps: stretch.limits[flow].rate.map(f64::round),
+            };
             Moment {
                 time_ns: nanos(stretch.end),
                 throughput_bps: rate(before.delivered, stretch.delivered),
                 queue_mean_bytes: (stretch.queue_sum as f64 / f64::from(stretch.samples.max(1))).round(),
                 queue_max_bytes: stretch.queue_max,
-                traced_bps: (0..traced).map(|flow| rate(before.traced[flow], stretch.traced[flow])).collect(),
+                flows: (0..traced).map(flow).collect(),
+                paths_bps: (0..self.paths.len()).map(|path| rate(before.paths[path], stretch.paths[path])).collect(),
             }
         };
         [&start].into_iter().chain(&self.stretches).zip(&self.stretches).map(moment).collect()
@@ -186,15 +210,19 @@ fn record(histogram: &mut Histogram<u64>, value: u64, count: u64) {
     histogram.record_n(value, count).expect("the histogram grows to hold any time or queue");
 }
 
-fn port_row(sim: &Simulation, port: PortId, kept: &PortStats, time: Duration) -> PortRow {
+fn wire_bytes(stats: &PortStats) -> u64 {
+    stats.bytes + stats.packets * BETWEEN_FRAMES
+}
+
+fn port_row(sim: &Simulation, port: PortId, kept: &PortStats, time: Duration, top_rate: u64) -> PortRow {
     let network = sim.network();
     let ((from, to), now) = (network.ends(port), network.port_stats(port));
-    let bytes = now.bytes - kept.bytes + (now.packets - kept.packets) * BETWEEN_FRAMES;
+    let bytes = wire_bytes(&now) - wire_bytes(kept);
     PortRow {
         from: from.to_string(),
         to: to.to_string(),
         // A frame counts from its first bit, so the last one may not have left yet.
-        link_bps: bits_a_second(bytes, time).min(network.link(port).rate as f64),
+        link_bps: bits_a_second(bytes, time).min(top_rate as f64),
         queue_mean_bytes: (now.queue_integral - kept.queue_integral).checked_div(time.as_nanos()).unwrap_or(0) as f64,
         queue_max_bytes: kept.peak_queue,
         packets: now.packets,

@@ -2,43 +2,39 @@
 
 mod capture;
 mod gauges;
+mod paths;
 mod traffic;
 
 use std::time::Duration;
 
 use ferroce_sim::{Error, FlowOptions, NicSpec, Simulation};
-use ferroce_transport::Transport;
 
 use self::capture::Recorder;
 use self::gauges::Gauges;
 use self::traffic::Traffic;
 use crate::limits;
 use crate::report::{Detail, Outcome, PortRow, Run};
-use crate::spec::{Controller, Point, Recovery, Spec};
+use crate::spec::{Point, Spec};
 use crate::statistics::{Spread, fairness};
 
-pub(crate) struct Options<'a> {
-    /// A name, and a transport with the custom controller.
-    pub(crate) controller: Option<&'a (String, Transport)>,
-    /// The most that the capture may hold, if there is to be one.
-    pub(crate) capture_bytes: Option<usize>,
-}
-
+/// `capture_bytes` is the most that the capture may hold, if there is to be one.
 pub(crate) fn simulate(
     point: Point,
     spec: &Spec,
-    options: &Options,
+    capture_bytes: Option<usize>,
     progress: &mut dyn FnMut(f64),
 ) -> Result<Run, Error> {
-    let (controller, transport) = controller(&spec.transport.controller, options.controller);
-    let (nic, flow_options) = hosts(spec, transport);
+    let (nic, flow_options) = hosts(spec);
     let mut sim = Simulation::new(&spec.topology, &spec.switch, &nic, spec.seed)?;
     spec.events.iter().try_for_each(|event| sim.network_mut().schedule(event))?;
     sim.record_round_trips();
     let mut traffic = Traffic::new(spec, flow_options, &mut sim);
-    let mut gauges = Gauges::new(&sim, spec.warmup);
-    let recorder =
-        options.capture_bytes.map(|room| Recorder::attach(&mut sim, &spec.capture, traffic.first_receiver(), room));
+    let (sender, receiver) = traffic.first_ends();
+    let paths = paths::choose(sim.network(), &spec.events, sender);
+    let path_names =
+        paths.iter().map(|&port| sim.network().ends(port)).map(|(from, to)| format!("{from} to {to}")).collect();
+    let mut gauges = Gauges::new(&sim, spec, paths);
+    let recorder = capture_bytes.map(|room| Recorder::attach(&mut sim, &spec.capture, receiver, room));
     let recorder = recorder.transpose()?;
 
     let end = spec.duration.unwrap_or(limits::TIME);
@@ -75,7 +71,8 @@ pub(crate) fn simulate(
         case: point.case,
         sweep: point.values,
         seed: spec.seed,
-        controller,
+        controller: spec.transport.choices[0].name.clone(),
+        multipath: spec.transport.choices[1].name.clone(),
         outcome,
         time_ns: nanos(sim.now()),
         flows: flows.len() as u64,
@@ -101,6 +98,8 @@ pub(crate) fn simulate(
             ports: measured.ports,
             series: measured.series,
             traced: traffic.traced_names(),
+            paths: path_names,
+            warmup_ns: nanos(spec.warmup),
             capture: recorder.map(Recorder::finish),
         },
     })
@@ -125,31 +124,15 @@ fn ending(spec: &Spec, traffic: &Traffic, sim: &Simulation) -> Option<Outcome> {
     }
 }
 
-pub(crate) fn controller(choice: &Controller, custom: Option<&(String, Transport)>) -> (String, Transport) {
-    let plain = Transport::default();
-    let transport = match *choice {
-        Controller::None => plain,
-        Controller::Dcqcn(dcqcn) => plain.with_congestion_control(dcqcn),
-        Controller::Timely(timely) => plain.with_congestion_control(timely),
-        Controller::Hpcc(hpcc) => plain.with_congestion_control(hpcc),
-        Controller::Custom => return custom.expect("the scenario has checked that there is one").clone(),
-    };
-    (choice.name().into(), transport)
-}
-
-pub(crate) fn hosts(spec: &Spec, transport: Transport) -> (NicSpec, FlowOptions) {
+pub(crate) fn hosts(spec: &Spec) -> (NicSpec, FlowOptions) {
     // No path has more links than half of the largest ring, and a host's at each end.
     let links = (spec.topology.switches() + 1).min(limits::RING_SWITCHES / 2 + 2) as u32;
     let round_trip = 2 * links * spec.topology.links().map(|(.., link)| link.delay).max().unwrap_or_default();
     let spec = &spec.transport;
-    let (transport, patience) = match spec.recovery {
-        Recovery::GoBackN(scheme) => (transport.with_loss_recovery(scheme), scheme.timeout.unwrap_or_default()),
-        Recovery::Irn(scheme) => (transport.with_loss_recovery(scheme), scheme.rto_high.max(scheme.rto_low)),
-    };
     let (mut nic, mut flow) = (NicSpec::default(), FlowOptions::default());
-    (nic.transport, nic.ack_every) = (transport, spec.ack_every as u32);
+    (nic.transport, nic.ack_every) = (spec.transport.clone(), spec.ack_every as u32);
     // The QP's own timer, 4.096 us times a power of two, must outlast the scenario's timeout and its paths.
-    flow.timeout = (14..31).find(|power| 4096 << power > patience.max(2 * round_trip).as_nanos()).unwrap_or(31);
+    flow.timeout = (14..31).find(|power| 4096 << power > spec.patience.max(2 * round_trip).as_nanos()).unwrap_or(31);
     (flow.mtu, flow.retry_count) = (spec.mtu, 7);
     (nic, flow)
 }

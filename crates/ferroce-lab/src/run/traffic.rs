@@ -1,15 +1,16 @@
-//! The programs on the hosts: they open each flow in its time, keep it supplied with WRITEs, and close it.
+//! The programs on the hosts: they open each flow in its time, keep it supplied with messages, and close it.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, VecDeque};
+use std::ops::Range;
 use std::time::Duration;
 
-use ferroce_sim::{Error, FlowId, FlowOptions, Node, Notice, Simulation};
+use ferroce_sim::{Error, FlowId, FlowOptions, Node, Notice, SendLimits, Simulation};
 
 use super::{bits_a_second, nanos};
 use crate::limits;
 use crate::report::FlowRow;
 use crate::spec::Spec;
-use crate::workload::FlowSpec;
+use crate::workload::{FlowSpec, Gate, Plan};
 
 const RUNNING: &str = "running";
 const STOPPED: &str = "stopped";
@@ -33,7 +34,10 @@ struct Progress {
 }
 
 pub(super) struct Traffic {
-    /// In the order of their starts.
+    /// The flows that have yet to start at a set time, in that order.
+    pending: VecDeque<FlowSpec>,
+    gates: Vec<Gate<FlowSpec>>,
+    /// Those that have started, each with its `Progress`.
     flows: Vec<FlowSpec>,
     started: Vec<Progress>,
     open: BTreeSet<usize>,
@@ -48,18 +52,21 @@ pub(super) struct Traffic {
 
 impl Traffic {
     pub(super) fn new(spec: &Spec, options: FlowOptions, sim: &mut Simulation) -> Self {
-        let mut flows = Vec::new();
+        let mut plan = Plan::default();
         for (stream, workload) in spec.workloads.iter().enumerate() {
-            workload.generate(spec.seed, stream as u64, &mut flows);
+            workload.generate(spec.seed, stream as u64, &mut plan);
         }
+        let Plan { mut flows, gates } = plan;
         // The sort is stable, so the flows of a ring stay together.
         flows.sort_by_key(|flow| flow.start);
         if let Some(first) = flows.first() {
             sim.wake_at(first.start, START);
         }
-        let total = flows.iter().map(|flow| flow.size).sum();
+        let total = flows.iter().chain(gates.iter().flat_map(|gate| &gate.waiting)).map(|flow| flow.size).sum();
         Self {
-            flows,
+            pending: flows.into(),
+            gates,
+            flows: Vec::new(),
             started: Vec::new(),
             open: BTreeSet::new(),
             slots: 0,
@@ -88,20 +95,33 @@ impl Traffic {
             Notice::Wake(START) => self.start_due(sim),
             Notice::Wake(index) => self.close(sim, index as usize, STOPPED),
             Notice::Completed { tag, .. } => self.complete(sim, tag as usize),
+            Notice::Delivered { tag, .. } => self.fire(sim, self.flows[tag as usize].fires.delivered),
             Notice::Failed { tag, reason, .. } => self.fail(sim, tag as usize, &reason),
             _ => Ok(()),
         }
     }
 
     fn start_due(&mut self, sim: &mut Simulation) -> Result<(), Error> {
+        let due = self.pending.partition_point(|flow| flow.start <= sim.now());
+        self.flows.extend(self.pending.drain(..due));
+        let opened = self.open_new(sim)?;
+        if let Some(next) = self.pending.front() {
+            sim.wake_at(next.start, START);
+        }
+        opened.into_iter().try_for_each(|index| self.supply(sim, index))
+    }
+
+    fn fire(&mut self, sim: &mut Simulation, gate: Option<usize>) -> Result<(), Error> {
+        let Some(gate) = gate else { return Ok(()) };
+        self.flows.extend(self.gates[gate].fire().map(|flow| FlowSpec { start: sim.now(), ..flow }));
+        self.open_new(sim)?.try_for_each(|index| self.supply(sim, index))
+    }
+
+    fn open_new(&mut self, sim: &mut Simulation) -> Result<Range<usize>, Error> {
         let first = self.started.len();
-        while let Some(flow) = self.flows.get(self.started.len()) {
-            if flow.start > sim.now() {
-                sim.wake_at(flow.start, START);
-                break;
-            }
-            self.options.queue_depth = flow.depth() as u32;
-            let (index, id) = (self.started.len(), sim.open_flow(flow.from, flow.to, &self.options)?);
+        for (index, flow) in self.flows.iter().enumerate().skip(first) {
+            (self.options.queue_depth, self.options.read) = (flow.depth() as u32, flow.read);
+            let id = sim.open_flow(flow.from, flow.to, &self.options)?;
             // A ring's flow waits for others, so what it takes alone says nothing.
             let ideal = flow.size.filter(|_| flow.ring.is_none()).map(|size| sim.ideal_time(id, size)).transpose()?;
             self.started.push(Progress {
@@ -118,8 +138,11 @@ impl Traffic {
             if let Some(stop) = flow.stop {
                 sim.wake_at(stop, index as u64);
             }
+            if let (Some(size), Some(_)) = (flow.size, flow.fires.delivered) {
+                sim.notify_delivered(id, size, index as u64)?;
+            }
         }
-        (first..self.started.len()).try_for_each(|index| self.supply(sim, index))
+        Ok(first..self.started.len())
     }
 
     /// The flows before and after this one in its ring.
@@ -144,6 +167,7 @@ impl Traffic {
         self.started[index].completed += 1;
         if self.started[index].completed == self.flows[index].messages() {
             self.close(sim, index, COMPLETED)?;
+            self.fire(sim, self.flows[index].fires.completed)?;
         }
         self.supply(sim, index)?;
         self.neighbours(index).map_or(Ok(()), |(_, after)| self.supply(sim, after))
@@ -171,7 +195,7 @@ impl Traffic {
     }
 
     pub(super) fn is_over(&self) -> bool {
-        self.open.is_empty() && self.started.len() == self.flows.len()
+        self.open.is_empty() && self.pending.is_empty()
     }
 
     /// Bytes, over all flows.
@@ -181,6 +205,12 @@ impl Traffic {
 
     pub(super) fn delivered_by_traced(&self, sim: &Simulation) -> [u64; TRACED] {
         std::array::from_fn(|index| self.started.get(index).map_or(0, |progress| sim.delivered(progress.id)))
+    }
+
+    pub(super) fn limits_of_traced(&self, sim: &Simulation) -> [SendLimits; TRACED] {
+        std::array::from_fn(|index| {
+            self.started.get(index).map(|progress| sim.send_limits(progress.id)).unwrap_or_default()
+        })
     }
 
     pub(super) fn part_done(&self, sim: &Simulation) -> f64 {
@@ -205,8 +235,9 @@ impl Traffic {
         self.flows[index].competes
     }
 
-    pub(super) fn first_receiver(&self) -> usize {
-        self.flows.first().map_or(0, |flow| flow.to)
+    /// The first flow's sender and receiver, before it starts.
+    pub(super) fn first_ends(&self) -> (usize, usize) {
+        self.pending.front().map_or((0, 0), |flow| (flow.from, flow.to))
     }
 
     pub(super) fn first_failure(&self) -> Option<String> {

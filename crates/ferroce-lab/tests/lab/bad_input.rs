@@ -41,7 +41,22 @@ fn a_wrong_key_or_value_is_named_with_the_valid_ones() {
         ("switch.pfc.threshold = 50", &["switch.pfc.threshold", "\"12.5%\""]),
         ("transport.cc = \"dcqnc\"", &["did you mean \"dcqcn\"", "none, dcqcn, timely, hpcc"]),
         ("transport.mtu = 1500", &["256, 512, 1024, 2048 or 4096"]),
-        ("transport.timely.tlow = \"1us\"", &["did you mean \"t_low\""]),
+        ("transport.timely.tlow = \"1us\"", &["transport.timely.tlow: unknown key", "t_low, t_high"]),
+        ("transport.timely = 3", &["transport.timely: expected a table"]),
+        ("transport.reps.cache = [1]", &["transport.reps.cache", "found a list"]),
+        ("transport.multipath = \"resp\"", &["did you mean \"reps\"", "or a plug-in's path"]),
+        ("transport.paths = 0", &["transport.paths", "from 1 to"]),
+        ("transport = { cc = \"hpcc\", multipath = \"reps\" }", &["transport.cc", "no telemetry"]),
+        ("transport.cc = \"./absent.so\"", &["transport.cc", "absent.so"]),
+        ("switch.routing = \"spray\"", &["ecmp, adaptive"]),
+        ("switch.reroute = 5", &["switch.reroute: expected a time"]),
+        ("event = { link = \"h0-s0\", up = false }", &["event.at: missing"]),
+        ("event = { at = \"1s\", link = \"h0-s0\", up = false }", &["event.at: must be less than duration"]),
+        ("event = { at = 0, link = \"h0-s0\" }", &["changes nothing"]),
+        ("event = { at = 0, up = false }", &["needs a link"]),
+        ("event = { at = 0, link = \"h0-h1\", up = false }", &["event.link: h0 has no link to h1"]),
+        ("event = { at = 0, switch = \"h0\", up = false }", &["event.switch", "\"s0\" to \"s0\""]),
+        ("event = { at = 0, link = \"h0-s0\", up = false, one_way = true }", &["both directions"]),
         ("warmup = \"10us\"", &["warmup: needs a duration that is longer"]),
         ("seed = -1", &["seed: expected a whole number"]),
         ("duration = \"1ms\"", &["duplicate key"]),
@@ -79,12 +94,39 @@ fn a_wrong_workload_is_refused() {
         ("kind = \"poisson\", load = 1, sizes = [[1, 0.5]]", &["must be 100%"]),
         ("kind = \"poisson\", load = 1, sizes = [[2, 0.5], [1, 1]]", &["cumulative"]),
         ("kind = \"poisson\", load = 1, sizes = [1, 2]", &["cumulative"]),
+        ("kind = \"poisson\", load = 1, sizes = \"websearch\"", &["did you mean \"web-search\""]),
+        ("kind = \"poisson\", load = 1, sizes = \"1.5XB\"", &["expected a size"]),
+        ("kind = \"poisson\", load = 1, sizes = \"absent.txt\"", &["cannot read absent.txt"]),
+        ("kind = \"file\"", &["workload.path: missing"]),
+        ("kind = \"file\", path = \"/\"", &["not a regular file"]),
+        ("kind = \"incast\", operation = \"send\"", &["write, read"]),
     ];
     for (keys, parts) in cases {
         refused(&format!("{STAR}workload = {{ {keys} }}"), 4, parts);
     }
     refused(STAR, 1, &["workload: missing"]);
     refused(&format!("{}{INCAST}", STAR.replace("duration", "#")), 4, &["never end"]);
+}
+
+#[test]
+fn a_graph_that_cannot_carry_traffic_is_refused() {
+    let cases = [
+        ("", "expected a list of links"),
+        ("'h0-s0'", "two hosts or more"),
+        ("'h0-s0', 'h2-s0'", "h1 has no link"),
+        ("'h0-s0', 'h1-s1'", "no path leads from h0 to h1"),
+        ("'h0-s0', 'h1-s0', 'h1-s1', 'h2-s1'", "no path leads from h0 to h2"),
+        ("'h0-h1'", "need a switch between them"),
+        ("'s0-s0'", "linked to itself"),
+        ("'leaf0-spine0'", "\"h0-s0\""),
+    ];
+    for (links, cause) in cases {
+        refused(
+            &format!("version = 1\ntopology = {{ kind = 'graph', links = [{links}] }}"),
+            2,
+            &["topology.links", cause],
+        );
+    }
 }
 
 #[test]

@@ -134,3 +134,42 @@ fn a_custom_controller_runs_only_under_its_own_label() {
     assert!(run("'none', 'hpcc'").unwrap_err().to_string().starts_with("scenario:5: transport.cc: the runs compare"));
     assert!(scenario("'custom'").run().unwrap_err().to_string().contains("with_controller"));
 }
+
+#[test]
+fn each_controller_of_a_program_runs_under_its_own_name() {
+    struct Fixed(f64);
+    impl Controller for Fixed {
+        fn rate(&self) -> f64 {
+            self.0
+        }
+    }
+    let run = |sweep: &str, second: &str| {
+        let fabric = "duration = '100us'\ntopology = { kind = 'star', hosts = 2 }\nworkload.kind = 'incast'";
+        let scenario = Scenario::parse(&format!("version = 1\n{fabric}\n{sweep}")).unwrap();
+        let scenario = scenario.with_controller("slow", |_: &Connection| Fixed(10e9));
+        let report = scenario.with_controller(second, |_: &Connection| Fixed(20e9)).run();
+        let seen = |run: &ferroce_lab::Run| format!("{} {} {:.0}", run.sweep[0].1, run.controller, run.link_bps / 10e9);
+        report.map(|report| Vec::from_iter(report.runs.iter().map(seen))).map_err(|error| error.to_string())
+    };
+    assert_eq!(run("", "fast").unwrap(), ["slow slow 1", "fast fast 2"]);
+    assert_eq!(
+        run("sweep.transport.cc = ['custom', 'none']", "fast").unwrap(),
+        ["slow slow 1", "fast fast 2", "none none 10"]
+    );
+    assert_eq!(run("", "slow").unwrap_err(), "two controllers are called \"slow\"");
+}
+
+#[test]
+fn a_setting_replaces_a_key_or_sweeps_it() {
+    let open = |settings: &[&str]| Scenario::open_with("incast", &[&["duration=10us", "warmup=0"], settings].concat());
+    let runs = open(&["workload.senders = 1, 3", "switch.pfc=false"]).unwrap().run().unwrap().runs;
+    assert!(runs.iter().map(|run| (run.flows, run.time_ns)).eq([(1, 10_000), (3, 10_000)]));
+    let swept = Scenario::open_with("dcqcn-incast", &["duration=10us", "warmup=0", "workload.senders=2"]).unwrap();
+    assert_eq!(swept.run().unwrap().runs.len(), 1);
+    for (setting, cause) in
+        [("link.rat=1", "link.rat: unknown key"), ("seed", "write KEY=VALUE"), ("warmup=1us", "already sets")]
+    {
+        let error = open(&[setting]).unwrap_err();
+        assert!(matches!(&error, ferroce_lab::Error::Setting(message) if message.contains(cause)), "{error}");
+    }
+}

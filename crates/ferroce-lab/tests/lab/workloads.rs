@@ -190,3 +190,16 @@ fn a_long_path_is_no_reason_to_resend() {
     );
     assert_eq!((run.completed, run.retransmits), (1, 0));
 }
+
+#[test]
+fn a_read_moves_the_same_data_the_same_way_in_the_time_that_it_should() {
+    let [write, read] = runs(
+        "topology = { kind = 'star', hosts = 2 }\ncable.h0-s0.rate = '10Gbps'
+        workload = { kind = 'incast', size = '1MB', message = '64KiB' }\nsweep.workload.operation = ['write', 'read']",
+    );
+    assert_near(read.time_ns as f64, write.time_ns as f64, 0.01);
+    assert_near(read.throughput_bps, write.throughput_bps, 0.01);
+    assert_near(read.slowdown.unwrap().max, 1.0, 0.002);
+    // 16 requests, in place of an ACK for each packet.
+    assert_eq!((write.packets, read.packets), (2 * 977, 977 + 16));
+}

@@ -1,13 +1,20 @@
 //! Traffic patterns, and the flows that each comes to.
 
+mod list;
+mod sizes;
+
+use std::collections::BTreeSet;
 use std::time::Duration;
 
 use rand::seq::SliceRandom;
 use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 
-/// One connection, and what is written over it.
-#[derive(Clone, Debug, PartialEq)]
+pub(crate) use self::list::{Fires, FlowList, Gate, ListedFlow, Start, Trigger};
+pub(crate) use self::sizes::Sizes;
+
+/// One connection, and what goes over it.
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct FlowSpec {
     pub(crate) from: usize,
     pub(crate) to: usize,
@@ -16,14 +23,17 @@ pub(crate) struct FlowSpec {
     pub(crate) size: Option<u64>,
     /// The flow posts nothing from then on.
     pub(crate) stop: Option<Duration>,
-    /// Bytes in each WRITE.
+    /// Bytes in each message.
     pub(crate) message: u64,
-    /// WRITEs that may be incomplete at once.
+    /// Messages that may be incomplete at once.
     pub(crate) outstanding: u64,
     /// Its place in a ring, and the ring's size. Its message n + 1 waits for message n of the flow before it.
     pub(crate) ring: Option<(usize, usize)>,
     /// Whether it runs beside its like, so that their rates can be compared.
     pub(crate) competes: bool,
+    /// Whether the receiver READs the data. Otherwise the sender WRITEs it.
+    pub(crate) read: bool,
+    pub(crate) fires: Fires,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -33,6 +43,7 @@ pub(crate) struct Workload {
     pub(crate) stop: Option<Duration>,
     pub(crate) message: u64,
     pub(crate) outstanding: u64,
+    pub(crate) read: bool,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -43,6 +54,8 @@ pub(crate) enum Pattern {
     RingAllreduce { hosts: Vec<usize>, size: u64 },
     /// Flows between random hosts until the workload stops.
     Poisson { hosts: Vec<usize>, flows_a_second: f64, sizes: Sizes },
+    /// A file's flows, whose times count from the workload's start.
+    Listed(FlowList),
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -61,12 +74,16 @@ pub(crate) enum Pairs {
     },
 }
 
-/// A cumulative distribution, linear between its points. The last share is 1.
-#[derive(Clone, Debug, PartialEq)]
-pub(crate) struct Sizes(pub(crate) Vec<(u64, f64)>);
+/// The flows of a run.
+#[derive(Default)]
+pub(crate) struct Plan {
+    /// Those that start at a set time.
+    pub(crate) flows: Vec<FlowSpec>,
+    pub(crate) gates: Vec<Gate<FlowSpec>>,
+}
 
 impl FlowSpec {
-    /// How many WRITEs it takes.
+    /// How many messages it takes.
     pub(crate) fn messages(&self) -> u64 {
         self.size.map_or(u64::MAX, |size| size.div_ceil(self.message))
     }
@@ -74,21 +91,6 @@ impl FlowSpec {
     /// How many of them it posts at once.
     pub(crate) fn depth(&self) -> u64 {
         self.messages().min(self.outstanding)
-    }
-}
-
-impl Sizes {
-    pub(crate) fn mean(&self) -> f64 {
-        let (first, share) = self.0[0];
-        let between = self.0.windows(2).map(|pair| (pair[0].0 + pair[1].0) as f64 / 2.0 * (pair[1].1 - pair[0].1));
-        first as f64 * share + between.sum::<f64>()
-    }
-
-    fn at(&self, share: f64) -> u64 {
-        let above = self.0.partition_point(|point| point.1 <= share).min(self.0.len() - 1);
-        let Some(below) = above.checked_sub(1) else { return self.0[0].0 };
-        let ((small, from), (large, to)) = (self.0[below], self.0[above]);
-        small + ((large - small) as f64 * (share - from) / (to - from)).round() as u64
     }
 }
 
@@ -160,9 +162,14 @@ impl Workload {
                 (hosts.len() as f64, (steps * chunk) as f64, hosts.len())
             }
             Pattern::Poisson { hosts, flows_a_second, sizes } => (flows_a_second * seconds, sizes.mean(), hosts.len()),
+            Pattern::Listed(FlowList { flows, .. }) => {
+                let (count, bytes) = (flows.len() as f64, flows.iter().map(|flow| flow.size as f64).sum::<f64>());
+                (count, bytes / count, flows.iter().map(|flow| flow.to).collect::<BTreeSet<_>>().len())
+            }
         };
         let bytes = (flows * size).min(busy_hosts as f64 * rate as f64 / 8.0 * seconds);
-        let flows_at_once = if matches!(self.pattern, Pattern::Poisson { .. }) { 0.0 } else { flows };
+        let flows_at_once =
+            if matches!(self.pattern, Pattern::Poisson { .. } | Pattern::Listed(_)) { 0.0 } else { flows };
         // A flow has two ends, but only one of them at the receiver of an incast.
         let flows_of_a_host = flows_at_once.min(2.0 * flows_at_once / busy_hosts as f64);
         let writes = (size / self.message as f64).ceil().min(self.outstanding as f64);
@@ -177,12 +184,23 @@ impl Workload {
 
     /// Appends this workload's flows. Each `stream` of a seed is independent, so that workloads do not disturb
     /// each other's draws.
-    pub(crate) fn generate(&self, seed: u64, stream: u64, flows: &mut Vec<FlowSpec>) {
+    pub(crate) fn generate(&self, seed: u64, stream: u64, Plan { flows, gates }: &mut Plan) {
         let mut random = ChaCha8Rng::seed_from_u64(seed);
         random.set_stream(stream);
-        let Self { start, stop, message, outstanding, .. } = *self;
-        let plain =
-            FlowSpec { from: 0, to: 0, start, size: None, stop, message, outstanding, ring: None, competes: true };
+        let Self { start, stop, message, outstanding, read, .. } = *self;
+        let plain = FlowSpec {
+            from: 0,
+            to: 0,
+            start,
+            size: None,
+            stop,
+            message,
+            outstanding,
+            ring: None,
+            competes: true,
+            read,
+            fires: Fires::default(),
+        };
         match self.pattern {
             Pattern::Fixed { ref pairs, connections, size, stagger } => {
                 for (index, (from, to)) in pairs.list(&mut random).into_iter().enumerate() {
@@ -216,6 +234,21 @@ impl Workload {
                     flows.push(FlowSpec { from, to, start, size, stop: None, competes: false, ..plain });
                 }
             }
+            Pattern::Listed(ref list) => {
+                let first_gate = gates.len();
+                gates.extend(list.triggers.iter().copied().map(Gate::new));
+                let competes = list.flows.iter().all(|flow| flow.start == list.flows[0].start);
+                for &ListedFlow { from, to, size, message: own, start: when, fires, .. } in &list.flows {
+                    let [delivered, completed] =
+                        [fires.delivered, fires.completed].map(|gate| Some(first_gate + gate?));
+                    let (message, fires) = (own.unwrap_or(message), Fires { delivered, completed });
+                    let flow = FlowSpec { from, to, size: Some(size), message, competes, fires, ..plain };
+                    match when {
+                        Start::At(time) => flows.push(FlowSpec { start: start + time, ..flow }),
+                        Start::Trigger(gate) => gates[first_gate + gate].waiting.push_back(flow),
+                    }
+                }
+            }
         }
     }
 }
@@ -231,9 +264,10 @@ mod tests {
 
     fn flows(pattern: Pattern, seed: u64) -> Vec<FlowSpec> {
         let stop = Some(Duration::from_secs(1));
-        let mut flows = Vec::new();
-        Workload { pattern, start: Duration::ZERO, stop, message: 1000, outstanding: 1 }.generate(seed, 0, &mut flows);
-        flows
+        let mut plan = Plan::default();
+        Workload { pattern, start: Duration::ZERO, stop, message: 1000, outstanding: 1, read: false }
+            .generate(seed, 0, &mut plan);
+        plan.flows
     }
 
     #[test]
