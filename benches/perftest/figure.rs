@@ -55,6 +55,7 @@ pub(crate) enum Program {
     Instructions(&'static str),
     /// self-send.c's rate.
     SelfSend {
+        link: &'static str,
         threads: u32,
         size: u32,
     },
@@ -192,9 +193,9 @@ impl fmt::Display for Run {
             Program::Libfabric { carrier, size } => write!(f, "libfabric {carrier} `fi_pingpong` {}", bytes(size)),
             Program::Qperf => f.write_str("qperf `tcp_lat` 2 B"),
             Program::Instructions(mode) => write!(f, "ferroce auto `self-send {mode}`"),
-            Program::SelfSend { threads: 1, size } => write!(f, "ferroce auto `self-send` {}", bytes(size)),
-            Program::SelfSend { threads, size } => {
-                write!(f, "ferroce auto `self-send` {}, {threads} threads", bytes(size))
+            Program::SelfSend { link, threads: 1, size } => write!(f, "ferroce {link} `self-send` {}", bytes(size)),
+            Program::SelfSend { link, threads, size } => {
+                write!(f, "ferroce {link} `self-send` {}, {threads} threads", bytes(size))
             }
             Program::Sim(scenario) => write!(f, "`ferroce sim {scenario}`"),
             Program::Costs { link, mode } => write!(f, "ferroce {link} {mode:?}"),

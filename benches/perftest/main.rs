@@ -79,6 +79,10 @@ impl Args {
                 plan.without(build);
             }
         }
+        // Targets are for those who work on ferroce.
+        if self.write {
+            plan.rows.iter_mut().for_each(|row| row.target = None);
+        }
         if !self.only.is_empty() {
             let text = |label: &str| label.replace('`', "");
             plan.rows.retain(|row| self.only.iter().any(|wanted| text(&row.label).contains(&text(wanted))));
@@ -120,7 +124,7 @@ fn main() -> Result<()> {
         let (name, start) = (part.name(), Instant::now());
         let block = if part == Part::Guest { boot_guest(&args, &rig)? } else { measure(&args, &rig, part, &docs)? };
         println!("\n## {name} ({} s)\n\n{block}", start.elapsed().as_secs());
-        if args.write {
+        if args.write && part.is_documented() {
             let path = docs.join("performance.md");
             let page = fs::read_to_string(&path).with_context(|| format!("cannot read {}", path.display()))?;
             fs::write(&path, page::with_block(&page, &name, &block)?)?;

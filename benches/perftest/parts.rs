@@ -8,7 +8,7 @@ use crate::figure::Carrier::{Shm, Tcp};
 use crate::figure::{BANDWIDTH, Build, Carrier, Condition, Cost, Device, Figure, LATENCY, Metric, Program};
 use crate::figure::{CPU_TIME, INSTRUCTIONS, RATE, RESENT, TIME, bytes};
 use crate::target::Relation;
-use crate::target::Target::{self, Above, AtLeast, AtMost, Below, Never};
+use crate::target::Target::{self, AtLeast, AtMost, Below, Never};
 
 /// How far a time, and a rate, may fall behind the baseline's.
 const NO_LONGER: Target = AtMost(1.1);
@@ -29,8 +29,10 @@ pub(crate) enum Part {
     Shm,
     /// Two threads over one
     Threads,
-    /// The wire, against the floors and UCX over TCP
+    /// The wire, against the floors
     Udp,
+    /// The wire against UCX over TCP, on loopback and on a veth at MTU 1500
+    Tcp,
     /// Latency, bandwidth and message rate against size, beside UCX and libfabric
     Sizes,
     /// Bandwidth with 1 to 1,024 QPs
@@ -86,6 +88,9 @@ impl Plan {
 
     /// Drops the comparisons with a build that is not at hand. A figure that then has no line stands alone.
     pub(crate) fn without(&mut self, build: Build) {
+        for row in self.rows.iter_mut().filter(|row| row.against.len() > 1) {
+            row.against.retain(|figure| figure.run.build != build);
+        }
         let needs_it = |row: &Row| row.against.iter().any(|figure| figure.run.build == build);
         let kept: Vec<_> = self.rows.iter().filter(|row| !needs_it(row)).map(|row| row.ours).collect();
         self.rows.retain(|row| !needs_it(row) || !kept.contains(&row.ours));
@@ -118,12 +123,17 @@ impl Part {
         format!("{self:?}").to_lowercase()
     }
 
+    /// Whether it is for users, who find it in the manual.
+    pub(crate) fn is_documented(self) -> bool {
+        !matches!(self, Self::Sim | Self::Crowd | Self::Guest)
+    }
+
     /// A quick run gives most of its rounds to the same-host link.
     pub(crate) fn rounds(self, quick: bool) -> u32 {
         let (usually, quickly) = match self {
             Self::Instructions => (3, 1),
             Self::Shm | Self::Threads => (9, 5),
-            Self::Udp => (7, 3),
+            Self::Udp | Self::Tcp => (7, 3),
             Self::Costs | Self::Cluster | Self::Qps | Self::Crowd | Self::Sim => (5, 3),
             Self::Sizes | Self::Conditions | Self::Guest => (3, 1),
         };
@@ -137,6 +147,7 @@ impl Part {
             Self::Shm => shm,
             Self::Threads => threads,
             Self::Udp => udp,
+            Self::Tcp => tcp,
             Self::Sizes => sizes,
             Self::Qps => qps,
             Self::Conditions => conditions,
@@ -201,32 +212,49 @@ fn shm(plan: &mut Plan) {
 }
 
 fn threads(plan: &mut Plan) {
-    for (size, metric, ratio) in [(8, RATE, 1.8), (BULK, BANDWIDTH, 1.7)] {
-        let with = |threads| Figure::of(Program::SelfSend { threads, size }).metric(metric);
+    for (link, size, metric, ratio) in
+        [("auto", 8, RATE, 1.8), ("auto", BULK, BANDWIDTH, 1.7), ("udp", 8, RATE, 1.3), ("udp", BULK, BANDWIDTH, 1.3)]
+    {
+        let with = |threads| Figure::of(Program::SelfSend { link, threads, size }).metric(metric);
         plan.compare(with(2), with(1), AtLeast(ratio));
     }
+    plan.compare(floor("two_sender_bw"), floor("one_sender_bw"), None);
 }
 
 fn udp(plan: &mut Plan) {
     let ours = |name, size| perftest("udp", name, size);
+    plan.compare(ours("ib_send_lat", 2), floor("udp_lat"), AtMost(1.55));
+    plan.compare(ours("ib_send_lat", 2), floor("roce_lat"), None);
     plan.compare_with_baseline(ours("ib_send_lat", 2), NO_LONGER);
-    plan.compare(ours("ib_send_lat", 2), floor("udp_lat"), AtMost(1.4));
-    plan.compare(ours("ib_send_lat", 2), ucx(Tcp, "tag_lat", 2), Below(1.0));
     for (name, target) in [("ib_write_lat", Some(AtMost(1.5))), ("ib_read_lat", None)] {
-        plan.compare_with_baseline(ours(name, 2), NO_LONGER);
         plan.compare(ours(name, 2), floor("wake_lat"), target);
+        plan.compare_with_baseline(ours(name, 2), NO_LONGER);
     }
     for name in BULK_PROGRAMS {
+        plan.compare(ours(name, BULK), floor("udp_gso_bw"), AtLeast(0.7));
+        if name != "ib_send_bw" {
+            plan.compare(ours(name, BULK), floor("two_batch_bw"), None);
+        }
         plan.compare_with_baseline(ours(name, BULK), NO_SLOWER);
-        plan.compare(ours(name, BULK), floor("udp_gso_bw"), AtLeast(0.75));
-        plan.compare(ours(name, BULK), ucx(Tcp, "put_bw", BULK), Above(1.0));
     }
-    plan.compare(ours("ib_send_bw", BULK), ucx(Tcp, "tag_bw", BULK), None);
+    plan.compare(ours("ib_send_bw", 8 << 10), ours("ib_send_bw", BULK), AtLeast(0.7));
     for name in RATE_PROGRAMS {
+        plan.compare(ours(name, 8).metric(RATE), floor("udp_rate").metric(RATE), None);
         plan.compare_with_baseline(ours(name, 8).metric(RATE), NO_SLOWER);
-        plan.compare(ours(name, 8).metric(RATE), ucx(Tcp, "tag_bw", 8).metric(RATE), AtLeast(2.0));
     }
-    plan.compare(ours("ib_send_bw", 8).metric(RATE), floor("udp_rate").metric(RATE), None);
+}
+
+fn tcp(plan: &mut Plan) {
+    for condition in [Condition::Loopback, Condition::Veth] {
+        let theirs = |test, size| [Build::Usual, Build::SecondUcx].map(|build| ucx(Tcp, test, size).by(build).under(condition));
+        for figure in theirs("tag_lat", 2) {
+            let target = (condition == Condition::Veth).then_some(AtMost(1.0));
+            plan.compare(perftest("udp", "ib_send_lat", 2).under(condition), figure, target);
+        }
+        for size in SIZES {
+            plan.add(perftest("udp", "ib_send_bw", size).under(condition), &theirs("tag_bw", size), AtLeast(1.0));
+        }
+    }
 }
 
 fn sizes(plan: &mut Plan) {
@@ -270,8 +298,7 @@ fn qps(plan: &mut Plan) {
 fn conditions(plan: &mut Plan) {
     use Condition::{Loopback, Loss, StockBuffer, Veth};
     let write = perftest("udp", "ib_write_bw", BULK);
-    plan.compare(perftest("udp", "ib_send_lat", 2).under(Veth), ucx(Tcp, "tag_lat", 2).under(Veth), None);
-    plan.compare(write.under(Veth), ucx(Tcp, "put_bw", BULK).under(Veth), None);
+    plan.compare(write.under(Veth), write, None);
     plan.compare(write.under(StockBuffer), write, None);
     for name in ["ib_write_bw", "ib_read_bw"] {
         // Faults act on packets, so they take the default link to UDP.

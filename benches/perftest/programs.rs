@@ -62,7 +62,7 @@ impl Rig {
             Program::Libfabric { carrier, size } => self.libfabric(run, carrier, size),
             Program::Qperf => self.qperf(run),
             Program::Instructions(mode) => self.instructions(run, mode),
-            Program::SelfSend { threads, size } => self.self_send(run, threads, size),
+            Program::SelfSend { link, threads, size } => self.self_send(run, link, threads, size),
             Program::Sim(scenario) => self.time(run, &["sim", scenario, "--json"], 9),
             Program::Costs { link, mode } => self.costs(run, link, mode),
             Program::Start { link } => self.time(run, &["run", "--link", link, "--", "true"], 21),
@@ -94,8 +94,8 @@ impl Rig {
     fn messages(&self, run: Run, size: u32) -> u64 {
         let (most, volume): (u64, u64) = match run.program {
             program if program.measures_latency() => (20_000, 256 << 20),
-            Program::Ucx { carrier: Carrier::Tcp, .. } => (100_000, 1 << 30),
-            _ if run.condition != Condition::Loopback => (500_000, 512 << 20),
+            Program::Ucx { carrier: Carrier::Tcp, .. } => (40_000, 1 << 30),
+            _ if run.condition == Condition::Loss => (500_000, 512 << 20),
             Program::Perftest { device: Device::Soft("udp"), .. } => (500_000, 1 << 30),
             _ => (2_000_000, 2 << 30),
         };
@@ -254,8 +254,8 @@ impl Rig {
         Ok(vec![(INSTRUCTIONS.name.into(), f64::from(least / count))])
     }
 
-    fn self_send(&self, run: Run, threads: u32, size: u32) -> Result<Values> {
-        let mut command = self.ferroce_run(run, &self.host, "auto");
+    fn self_send(&self, run: Run, link: &str, threads: u32, size: u32) -> Result<Values> {
+        let mut command = self.ferroce_run(run, &self.host, link);
         command.arg("--").arg(self.file(SELF_SEND)).arg("rate");
         command.args([threads, size, 300_u32.div_ceil(self.shorten)].map(|number| number.to_string()));
         Ok(throughput(last_in_column(&output_of(&mut command)?, 0)?, size))

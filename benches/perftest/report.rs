@@ -46,6 +46,7 @@ fn name_of_peer(row: &Row) -> Option<String> {
         [] => None,
         [one] if *one == row.ours.by(Build::Baseline) => Some("baseline".into()),
         [one] => Some(one.run.to_string()),
+        [one, other] if *other == one.by(Build::SecondUcx) => Some(format!("the faster {}", one.run)),
         several => {
             let names: Vec<_> = several.iter().map(|figure| figure.run.to_string()).collect();
             Some(format!("the greater of {}", names.join(" and ")))

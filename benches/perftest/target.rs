@@ -54,7 +54,6 @@ pub(crate) fn rounded(value: f64) -> String {
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Target {
     AtLeast(f64),
-    Above(f64),
     AtMost(f64),
     Below(f64),
     /// Zero in every round.
@@ -66,7 +65,6 @@ impl Target {
         let value = summary.median;
         match self {
             Self::AtLeast(bound) => value >= bound,
-            Self::Above(bound) => value > bound,
             Self::AtMost(bound) => value <= bound,
             Self::Below(bound) => value < bound,
             Self::Never => summary.most == 0.0,
@@ -78,7 +76,6 @@ impl fmt::Display for Target {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::AtLeast(bound) => write!(f, "≥ {bound}"),
-            Self::Above(bound) => write!(f, "> {bound}"),
             Self::AtMost(bound) => write!(f, "≤ {bound}"),
             Self::Below(bound) => write!(f, "< {bound}"),
             Self::Never => f.write_str("never"),

@@ -20,9 +20,9 @@ fn rounds_give_a_median_and_a_range() {
 
 #[test]
 fn targets_bound_the_median() {
-    let targets = [Target::AtLeast(1.5), Target::Above(1.5), Target::AtMost(1.5), Target::Below(1.5)];
-    assert_eq!(targets.map(|target| target.is_met(summary(&[0.0, 1.5, 9.0]))), [true, false, true, false]);
-    assert_eq!(targets.map(|target| target.is_met(summary(&[3.0]))), [true, true, false, false]);
+    let targets = [Target::AtLeast(1.5), Target::AtMost(1.5), Target::Below(1.5)];
+    assert_eq!(targets.map(|target| target.is_met(summary(&[0.0, 1.5, 9.0]))), [true, true, false]);
+    assert_eq!(targets.map(|target| target.is_met(summary(&[3.0]))), [true, false, false]);
     assert!(!Target::Never.is_met(summary(&[0.0, 0.0, 1.0])));
 }
 

@@ -37,6 +37,6 @@ def test_thousands_of_connections_at_once(host, built):
 
 
 @pytest.mark.parametrize("link", ["udp"])
-@pytest.mark.parametrize("ending", ["_exit", "exec"])
+@pytest.mark.parametrize("ending", ["_exit", "execv", "execl"])
 def test_a_held_ack_leaves_though_the_receiver_ends_at_once(host, built, ending):
     host.run(*host.rdma(built.c_program(SOURCE.with_name("last_ack.c")), ending))

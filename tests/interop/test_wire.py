@@ -1,6 +1,7 @@
 """What we put on the wire, judged by tshark and scapy."""
 
 import contextlib
+import json
 import signal
 
 import pytest
@@ -9,7 +10,7 @@ from scapy.contrib.roce import BTH
 from scapy.layers.inet import IP
 from scapy.utils import rdpcap
 
-from harness.programs import perftest
+from harness.programs import ferroce_perf, perftest
 
 END = "the capture ends here"
 
@@ -21,7 +22,7 @@ SIZE = 5001
 
 @contextlib.contextmanager
 def capture(host, other):
-    """Captures RoCE on a veth pair, packet by packet: trains are split as a NIC without offload would have it."""
+    """Captures RoCE on a veth pair, packet by packet: batches are split as a NIC without offload would have it."""
     for end in host, other:
         end.run("ethtool", "--offload", end.interface, "tx-udp-segmentation", "off", root=True)
     path = host.directory / "capture.pcap"
@@ -57,6 +58,59 @@ def test_packets_decode_as_roce(veth, ipv6):
     # scapy has no ICRC for IPv6; Soft-RoCE checks ours in test_soft_roce.py.
     if not ipv6:
         packets = [packet for packet in rdpcap(str(path)) if BTH in packet]
-        assert any(packet[IP].id != 0 for packet in packets), "no train was sent"
+        assert any(packet[IP].id != 0 for packet in packets), "no batch was sent"
         for packet in packets:
             assert packet[BTH].compute_icrc(None) == raw(packet)[-4:], packet.summary()
+
+
+def linux_source_port(label):
+    return (label & 0x3FFF) ^ ((label & 0xFC000) >> 14) | 0xC000
+
+
+def linux_flow_label(local_qp, remote_qp):
+    product = local_qp * remote_qp
+    product ^= product >> 20
+    return (product ^ product >> 40) & 0xFFFFF
+
+
+def test_each_qp_has_the_source_port_that_linux_would_give_it(veth):
+    left, right = veth
+    with capture(left, right) as path:
+        perftest("ib_write_bw", left, right, "-s", 8, "-q", 1, iterations=5)
+        perftest("ib_write_bw", left, right, "-s", 8, "-q", 1, iterations=5)
+    packets = [packet for packet in rdpcap(str(path)) if BTH in packet]
+    qps_by_port = {}
+    for packet in packets:
+        qps_by_port.setdefault(packet["UDP"].sport, set()).add(packet[BTH].dqpn)
+    assert sum(map(len, qps_by_port.values())) == 4
+    # One in 16,384 runs gives both connections one port.
+    for port, qps in qps_by_port.items():
+        assert len(qps) == 4 or port == linux_source_port(linux_flow_label(*qps))
+
+
+@pytest.mark.parametrize("test", ["write-bw", "read-bw", "send-bw"])
+def test_a_path_that_drops_batches_carries_the_data_all_the_same(veth, built, test):
+    left, right = veth
+    # The veth passes a batch whole, and no single packet is this long.
+    rule = "type filter hook ingress device {} priority 0; udp dport 4791 meta length > 1500 counter drop"
+    for end in veth:
+        end.run("nft", f"table netdev batches {{ chain ingress {{ {rule.format(end.interface)}; }}; }}", root=True)
+    ferroce_perf(built.ferroce, test, left, right, "--size=64K", "--iters=200")
+
+    def dropped(end):
+        table = json.loads(end.run("nft", "--json", "list table netdev batches", root=True).stdout)["nftables"]
+        steps = [step for item in table if "rule" in item for step in item["rule"]["expr"]]
+        return sum(step["counter"]["packets"] for step in steps if "counter" in step)
+
+    # Without the fallback, each of the 12,800 packets would cost a batch.
+    assert 0 < sum(map(dropped, veth)) < 2000
+
+
+@pytest.mark.parametrize("ipv6", [False, True], ids=["ipv4", "ipv6"])
+def test_spliced_batches_arrive_whole(veth, built, ipv6):
+    """One long batch in 32 is spliced at least, so that it can be timed."""
+    left, right = veth
+    for test in "write-bw", "read-bw":
+        report = ferroce_perf(built.ferroce, test, left, right, "--size=256K", "--iters=200", ipv6=ipv6)
+        # Retransmissions would hide a bad batch. On a busy machine, tail probes repeat some of the 51,200 packets.
+        assert report["results"][0]["retransmissions"] < 500, report

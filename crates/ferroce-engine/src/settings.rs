@@ -48,6 +48,9 @@ pub struct Settings {
     pub min_ack_timeout: Duration,
     /// How long an ACK may wait to leave with the program's reply; zero never lets it wait.
     pub ack_hold: Duration,
+    /// Whether that goes for messages that complete a receive. A program that has seen one may end at once, so its
+    /// host has to [flush](crate::Engine::flush_acks) them then.
+    pub holds_acks_of_receives: bool,
     /// The congestion control and loss recovery of every reliable QP.
     pub transport: Transport,
     /// The port's rate in bits a second, as controllers are told it.
@@ -88,6 +91,7 @@ impl Settings {
             window: 1 << 20,
             min_ack_timeout: Duration::from_millis(32),
             ack_hold: Duration::from_micros(50),
+            holds_acks_of_receives: true,
             transport: Transport::default(),
             line_rate: 100e9,
             base_rtt: Self::BASE_RTT,

@@ -44,7 +44,7 @@ mod wire;
 
 pub use config::{Config, OPTIONS, RUN_VARIABLE, free_port};
 pub use counter_export::{roster, shared_counters};
-pub use device::{LinuxHost, SoftDevice, flush_acks};
+pub use device::{LinuxHost, SoftDevice, flush_acks, promise_to_flush_acks};
 use ferroce_device::lock;
 pub use ferroce_device::{descriptors, file_limit, findings, memory};
 pub use ferroce_engine::{ShortRequest, infiniband};

@@ -175,11 +175,13 @@ impl Qp {
             self.replies.prompt_replies = 0;
         }
         let expects_reply = self.replies.prompt_replies >= PING_PONG_THRESHOLD;
-        let can_wait = ends && (!headers.ack_request || expects_reply);
+        let is_receive = headers.opcode.kind() == Kind::Send || headers.opcode.extra() == Extra::Immediate;
+        let must_go = ends && is_receive && !device.settings.holds_acks_of_receives;
+        let can_wait = ends && !must_go && (!headers.ack_request || expects_reply);
         if can_wait && self.replies.pending_ack.is_none() && !device.settings.ack_hold.is_zero() {
             self.replies.pending_ack = Some(PendingAck::Ack);
             self.timers.set(Timer::HeldAck, device.now + device.settings.ack_hold);
-        } else if headers.ack_request || ends && self.replies.pending_ack.is_none() {
+        } else if headers.ack_request || must_go || ends && self.replies.pending_ack.is_none() {
             self.queue_ack(PendingAck::Ack);
         }
     }

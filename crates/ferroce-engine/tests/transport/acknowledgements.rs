@@ -50,7 +50,11 @@ fn a_packet_that_asks_for_an_ack_gets_one_within_a_message() {
 
 /// 101 SENDs, each posted as the one before arrives. It ends as `b` gets the last, and may be holding the ACK.
 fn ping_pong() -> Pair {
-    let mut p = Pair::new(RC);
+    ping_pong_with(RC)
+}
+
+fn ping_pong_with(setup: Setup) -> Pair {
+    let mut p = Pair::new(setup);
     for turn in 0..101 {
         p.host(1 - turn % 2).recv(0, 0, 8);
         p.host(turn % 2).post(turn as u64, Send, 0, 8);
@@ -150,4 +154,15 @@ fn a_message_that_did_not_ask_is_acknowledged_all_the_same() {
     p.inject(A, Headers { ack_request: false, ..packet(0x04, 0) }, &[0; 8]);
     p.run();
     assert_eq!(p.verdicts(), [(0, ACK)]);
+}
+
+#[test]
+fn no_receive_waits_for_its_ack_where_the_program_could_end_unseen() {
+    let mut p = ping_pong_with(Setup { tune: |settings| settings.holds_acks_of_receives = false, ..RC });
+    p.transmit();
+    assert_eq!(p.verdicts().last(), Some(&(50, ACK)));
+
+    let mut p = ping_pong();
+    p.transmit();
+    assert_eq!(p.verdicts().last(), Some(&(49, ACK)));
 }

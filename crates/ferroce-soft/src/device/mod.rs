@@ -16,7 +16,7 @@ use ferroce_provider::{
 };
 
 use self::registry::Running;
-pub use self::registry::flush_acks;
+pub use self::registry::{flush_acks, promise_to_flush_acks};
 use crate::cancel::uninterrupted;
 use crate::memory::HostMemory;
 use crate::nic::Nic;

@@ -1,5 +1,6 @@
 //! The life of a device: all opens of a process share one, as they would share a NIC.
 
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, Once, OnceLock, Weak};
 
 use ferroce_engine::Time;
@@ -46,7 +47,7 @@ pub(super) fn get(config: &Config) -> Result<Arc<Running>> {
     if let Some(running) = open.iter().filter(|(known, _)| known == config).find_map(|(_, running)| running.upgrade()) {
         return Ok(running);
     }
-    let running = Arc::new(above_standard(|| Running::start(|| Nic::open(config)))?);
+    let running = Arc::new(above_standard(|| Running::start(|| Nic::open(config, FLUSHES_ACKS.load(Relaxed))))?);
     // The first NIC ends last, as its disconnections must not overtake the others' ACKs.
     let place = if config.nic == 0 { open.len() } else { 0 };
     open.insert(place, (config.clone(), Arc::downgrade(&running)));
@@ -68,6 +69,13 @@ static SHUT_DOWN: extern "C" fn() = {
     }
     shut_down
 };
+
+static FLUSHES_ACKS: AtomicBool = AtomicBool::new(false);
+
+/// Says that `_exit` and `exec` will call [`flush_acks`]. Only then do devices let a received message's ACK wait.
+pub fn promise_to_flush_acks() {
+    FLUSHES_ACKS.store(true, Relaxed);
+}
 
 /// Sends the ACKs that wait for a reply, before the process ends at once or becomes another program. A signal handler
 /// may call this, and so may a child of `vfork`.

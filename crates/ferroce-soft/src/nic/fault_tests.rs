@@ -18,7 +18,7 @@ fn open(faults: &str) -> Nic {
     let mut config = Config::default();
     config.port = free_port().unwrap();
     config.set("fault", faults).unwrap();
-    Nic::open(&config).unwrap()
+    Nic::open(&config, true).unwrap()
 }
 
 /// Sends to the device itself for as long as there is room, and returns how many packets that was.

@@ -61,7 +61,7 @@ pub struct Nic {
 }
 
 impl Nic {
-    pub(crate) fn open(config: &Config) -> Result<Self> {
+    pub(crate) fn open(config: &Config, flushes_acks: bool) -> Result<Self> {
         let (tx, rx) = link::open(config)?;
         let mut random = StdRng::try_from_rng(&mut OsRng)
             .map_err(|error| Errno::EIO.because(format!("cannot draw random keys: {error}")))?;
@@ -69,6 +69,7 @@ impl Nic {
         settings.port_mtu = rx.port().active_mtu();
         settings.link_layer = config.link_layer();
         settings.ack_every = config.ack_every;
+        settings.holds_acks_of_receives = flushes_acks;
         // The peer's buffer is taken to be like ours. The kernel's bookkeeping can need the other half.
         settings.window = settings.window.min(u32::try_from(rx.receive_buffer_bytes() / 2).unwrap_or(u32::MAX));
         (settings.lanes, settings.clock) = (config.has_lanes(), config.has_lanes().then_some(clock as fn() -> Time));
@@ -162,6 +163,10 @@ impl Nic {
     #[inline]
     fn post_burst(&mut self, now: Time) -> (usize, Option<Posted>) {
         let packets = self.prepare_burst(now);
+        // A program that is woken may take our core and end, so its ACK leaves first.
+        if self.engine.has_event() {
+            self.tx.flush();
+        }
         let posted = self.tx.post(|origin, psn| self.engine.delivery(origin, psn));
         self.end_burst(now);
         (packets, posted)

@@ -46,3 +46,28 @@ impl Splicer {
         whole(splice(&*self.reader, None, socket, None, bytes.len(), SpliceFFlags::SPLICE_F_NONBLOCK)?)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::net::UdpSocket;
+
+    use super::*;
+    use crate::udp::sys::{self, Outgoing};
+
+    #[test]
+    fn packets_on_their_way_keep_their_bytes_when_a_buffer_is_renewed() {
+        let (sender, receiver) = (UdpSocket::bind("127.0.0.1:0").unwrap(), UdpSocket::bind("127.0.0.1:0").unwrap());
+        let (sender, to, mut splicer) = (Socket::from(sender), receiver.local_addr().unwrap(), Splicer::new().unwrap());
+        let batches = [[1; 9000], [2; 9000]];
+        for bytes in &batches {
+            sys::send_head(&sender, &Outgoing::bare((to.ip(), to.port()), bytes, Some(3000))).unwrap();
+            splicer.send(&sender, 1, bytes).unwrap();
+            splicer.renew(1).unwrap();
+        }
+        for expected in batches.as_flattened().chunks(3000) {
+            let packet = &mut [0; 9000];
+            let len = receiver.recv(packet).unwrap();
+            assert_eq!(&packet[..len], expected);
+        }
+    }
+}

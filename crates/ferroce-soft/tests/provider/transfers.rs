@@ -55,6 +55,28 @@ fn the_device_keeps_the_counts_of_destroyed_qps() {
     assert!(pair.device.counters().unwrap().sent_pkts >= sent);
 }
 
+/// Each thread's poll may send or read the other's packets. One that overtook another would draw a NAK.
+#[test]
+fn threads_that_send_and_read_side_by_side_keep_each_qps_packets_in_order() {
+    let pair = &Pair::new(2 * SLOT, &[("link", "udp")]);
+    std::thread::scope(|scope| {
+        for (from, to) in [(&pair.a, &pair.b), (&pair.b, &pair.a)] {
+            scope.spawn(move || {
+                for round in 0..150 {
+                    let len = 1 + round * 7919 % SLOT;
+                    let data = pattern(round, len);
+                    from.store(0, &data);
+                    (0..4).for_each(|wr_id| pair.post(from, wr_id, SendOp::Write(to.remote(SLOT)), from.sge(0, len)));
+                    (0..4).for_each(|wr_id| pair.expect(from, wr_id));
+                    assert!(to.load(SLOT, len) == data, "wrong bytes in round {round}");
+                }
+            });
+        }
+    });
+    let counters = pair.device.counters().unwrap();
+    assert_eq!((counters.out_of_sequence, counters.rx_icrc_encapsulated), (0, 0), "{counters:?}");
+}
+
 #[test]
 fn threads_share_one_device() {
     let pair = &Pair::new(4096, &[]);
