@@ -246,7 +246,8 @@ fn udp(plan: &mut Plan) {
 
 fn tcp(plan: &mut Plan) {
     for condition in [Condition::Loopback, Condition::Veth] {
-        let theirs = |test, size| [Build::Usual, Build::SecondUcx].map(|build| ucx(Tcp, test, size).by(build).under(condition));
+        let theirs =
+            |test, size| [Build::Usual, Build::SecondUcx].map(|build| ucx(Tcp, test, size).by(build).under(condition));
         for figure in theirs("tag_lat", 2) {
             let target = (condition == Condition::Veth).then_some(AtMost(1.0));
             plan.compare(perftest("udp", "ib_send_lat", 2).under(condition), figure, target);

@@ -11,9 +11,11 @@ pub const MAX_MESSAGE: u32 = 1 << 30;
 /// What a packet takes on a link beyond its own length: UDP, IPv4, Ethernet, the preamble and the gap.
 pub const FRAME_OVERHEAD: usize = 8 + 20 + 18 + 20;
 
+/// What every packet has beside its payload.
+pub(crate) const BTH_AND_ICRC: u64 = 16;
+
 /// What packets with this much payload in all take on a link, leaving aside headers that only a few have.
 pub(crate) fn frame_bytes(packets: u64, payload: u64) -> u64 {
-    const BTH_AND_ICRC: u64 = 16;
     packets * (BTH_AND_ICRC + FRAME_OVERHEAD as u64) + payload
 }
 

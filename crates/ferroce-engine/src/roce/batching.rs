@@ -5,8 +5,10 @@ use std::time::Duration;
 use ferroce_provider::SendOp;
 use ferroce_wire::{MAX_PACKET_LEN, MAX_PAYLOAD_LEN};
 
-use super::requester::packet_cost;
+use super::requester::{BATCH_BEHIND, Pace, packet_cost};
 use super::{Device, Qp};
+use crate::settings::BTH_AND_ICRC;
+use crate::verbs::SendWqe;
 use crate::{BATCH_BYTES, BATCH_PACKETS, Batching, Delivery, Origin, Time, psn};
 
 /// After so many losses in a row that only single packets have repaired, the path is taken to drop batches.
@@ -19,10 +21,12 @@ const SINGLY: Duration = Duration::from_secs(1);
 /// For how long after a retransmission no packets are tracked, as it is likely to be in vain.
 const UNTRACKED: Duration = Duration::from_millis(20);
 
-/// How many packets with this much payload fill a batch.
+/// How many packets like those of this request fill a batch. Only a message's first and last have more than a BTH.
 #[inline]
-pub(super) fn batch_packets(payload: u32) -> u32 {
-    (BATCH_BYTES / (payload + (MAX_PACKET_LEN - MAX_PAYLOAD_LEN) as u32)).min(BATCH_PACKETS)
+pub(super) fn batch_packets(wqe: &SendWqe, mtu: u32) -> u32 {
+    let payload = wqe.length.min(mtu.into()) as u32;
+    let headers = if wqe.packets > 1 { BTH_AND_ICRC as u32 } else { (MAX_PACKET_LEN - MAX_PAYLOAD_LEN) as u32 };
+    (BATCH_BYTES / (payload + headers)).min(BATCH_PACKETS)
 }
 
 /// What has become of batches on the way to one peer.
@@ -109,13 +113,27 @@ impl Qp {
         requester.has_gone_back &= requester.unacked < requester.highest;
     }
 
+    /// Whether the rest of a message waits for the next to fill its batch. If none comes, an ACK that is near ends that.
+    #[inline]
+    pub(super) fn awaits_full_batch(&self) -> bool {
+        let (requester, sq) = (&self.requester, &self.verbs.sq);
+        let wqe = &sq[requester.cursor];
+        requester.next > wqe.first_psn
+            && matches!(wqe.op, SendOp::Send | SendOp::SendWithImm(_) | SendOp::SendWithInvalidate(_))
+            && requester.cursor >= sq.head + BATCH_BEHIND
+            && requester.timed.is_some()
+            && requester.pace == Pace::Open
+            && self.control.is_none()
+            && self.verbs.posted() - requester.next < batch_packets(wqe, self.verbs.mtu).into()
+    }
+
     /// The part of a window that the next batch of requests takes.
     #[inline]
     pub(super) fn batch_allowance(&self) -> u32 {
         let (wqe, mtu) = (&self.verbs.sq[self.requester.cursor], self.verbs.mtu);
-        let mut packets = batch_packets(wqe.length.min(mtu.into()) as u32);
+        let mut packets = batch_packets(wqe, mtu);
         // A WRITE's first packet is longer than the rest, so it starts a batch that the second ends.
-        if matches!(wqe.op, SendOp::Write { .. }) && wqe.packets > 2 {
+        if matches!(wqe.op, SendOp::Write(_) | SendOp::WriteWithImm(..)) && wqe.packets > 2 {
             let left = wqe.end_psn().saturating_sub(self.requester.next.max(wqe.first_psn)) as u32;
             packets += if left == wqe.packets { 2 } else { 0 };
             packets = if left >= packets / 2 { packets.min(left) } else { packets };

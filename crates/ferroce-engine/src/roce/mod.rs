@@ -220,7 +220,9 @@ impl Qp {
     /// Takes a place in its path's line, if it now needs one.
     #[inline]
     pub(crate) fn claim_paced_turn(&mut self, paths: &mut Paths) {
-        if let Some(path) = self.path.filter(|_| !self.in_paced_line && self.may_send()) {
+        if let Some(path) = self.path.filter(|_| !self.in_paced_line && self.may_send())
+            && !(paths.are_batched() && self.awaits_full_batch())
+        {
             self.in_paced_line = true;
             paths.enqueue(path, self.requester.standing, self.verbs.index());
         }

@@ -137,6 +137,12 @@ impl Paths {
         Self { paths: Slab::new(), by_destination: FxHashMap::default(), open: VecDeque::new(), max_window, hardware }
     }
 
+    /// Whether packets cost less in batches.
+    #[inline]
+    pub(crate) fn are_batched(&self) -> bool {
+        !self.hardware
+    }
+
     /// How many packets one READ request asks for. Responses are not acknowledged, so a longer
     /// READ is paced by asking for it in parts.
     pub(crate) fn read_packets(&self, mtu: u32) -> u32 {

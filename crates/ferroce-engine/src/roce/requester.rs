@@ -11,7 +11,7 @@ use crate::verbs::{Extents, SendWqe};
 use crate::{Link, Memory, Payload, Route, Time, psn};
 
 /// With this many requests unacknowledged, an ACK is near, and small requests wait for it.
-const BATCH_BEHIND: u64 = 4;
+pub(super) const BATCH_BEHIND: u64 = 4;
 
 /// The most small requests that wait so.
 const BATCH: u64 = 32;
@@ -91,7 +91,7 @@ impl Qp {
         let (requester, sq) = (&self.requester, &self.verbs.sq);
         let fills_batch = || {
             let (last, waiting) = (&sq[sq.tail - 1], self.verbs.posted() - requester.next);
-            let room = batch_packets(last.length.min(self.verbs.mtu.into()) as u32);
+            let room = batch_packets(last, self.verbs.mtu);
             last.packets == 0 || sq.tail - requester.cursor >= BATCH || waiting + u64::from(last.packets) > room.into()
         };
         requester.cursor.saturating_sub(sq.head) < BATCH_BEHIND

@@ -6,11 +6,12 @@ use ferroce_engine::Time;
 
 use super::Nic;
 use crate::progress::{Descriptors, Driven};
-use crate::udp::{Posted, Reader};
+use crate::udp::{Filled, Posted, Reader};
 
 impl Driven for Nic {
     type Posted = Posted;
     type Reader = Arc<Reader>;
+    type Filled = Filled;
 
     fn descriptors(&self) -> Descriptors {
         Descriptors { socket: self.rx.socket_fd(), control: self.rx.control_fd(), doorbell: self.doorbell() }
@@ -41,13 +42,13 @@ impl Driven for Nic {
     }
 
     #[inline(always)]
-    fn read_ahead(reader: &Arc<Reader>) -> bool {
+    fn read_ahead(reader: &Arc<Reader>) -> Option<Filled> {
         reader.read_ahead()
     }
 
     #[inline(always)]
-    fn receive_read(&mut self, now: Time, has_read: bool) -> bool {
-        Nic::receive_read(self, now, has_read)
+    fn receive_read(&mut self, now: Time, filled: Option<Filled>) -> bool {
+        Nic::receive_read(self, now, filled)
     }
 
     #[inline(always)]

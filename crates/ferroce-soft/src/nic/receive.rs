@@ -14,7 +14,7 @@ use crate::host::Topic;
 use crate::link::Tx;
 use crate::memory::HostMemory;
 use crate::strict::Checks;
-use crate::udp::{Notice, Rx};
+use crate::udp::{Filled, Notice, Rx};
 
 /// For how long after a datagram more are expected, so that pollers spend a system call on looking for them.
 const WIRE_STAYS_BUSY: Duration = Duration::from_millis(100);
@@ -26,7 +26,7 @@ const BURSTS_FOR_READS: usize = 8;
 enum Datagrams {
     InSocket,
     /// A poller has read them, without the device's lock.
-    Read,
+    Read(Filled),
 }
 
 impl Nic {
@@ -45,8 +45,8 @@ impl Nic {
 
     /// The same for a poller, which has tried to read ahead.
     #[inline]
-    pub(crate) fn receive_read(&mut self, now: Time, has_read: bool) -> bool {
-        self.receive_from(now, has_read.then_some(Datagrams::Read))
+    pub(crate) fn receive_read(&mut self, now: Time, filled: Option<Filled>) -> bool {
+        self.receive_from(now, filled.map(Datagrams::Read))
     }
 
     #[inline]
@@ -69,7 +69,7 @@ impl Nic {
             dispatch.take(route, packet);
         };
         match from {
-            Datagrams::Read => rx.take_read(deliver) > 0,
+            Datagrams::Read(filled) => rx.take_read(filled, deliver) > 0,
             Datagrams::InSocket => {
                 let count = rx.receive(deliver);
                 self.is_socket_ready &= count > 0;

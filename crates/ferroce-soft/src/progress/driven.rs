@@ -19,6 +19,8 @@ pub(crate) trait Driven: Send + 'static {
     type Posted;
     /// What reads the socket.
     type Reader: Send + Sync;
+    /// Datagrams that it has read.
+    type Filled;
 
     fn descriptors(&self) -> Descriptors;
 
@@ -35,12 +37,11 @@ pub(crate) trait Driven: Send + 'static {
 
     fn reader(&self) -> Self::Reader;
 
-    /// Reads the socket once, and tells whether that brought anything, so that [`receive_read`](Self::receive_read) has
-    /// to follow.
-    fn read_ahead(reader: &Self::Reader) -> bool;
+    /// Reads the socket once. If that brings anything, [`receive_read`](Self::receive_read) has to follow.
+    fn read_ahead(reader: &Self::Reader) -> Option<Self::Filled>;
 
     /// Serves the lanes and takes what has been read ahead, and tells whether that brought anything.
-    fn receive_read(&mut self, now: Time, has_read: bool) -> bool;
+    fn receive_read(&mut self, now: Time, filled: Option<Self::Filled>) -> bool;
 
     /// Serves the lanes that are ready, unless pollers do.
     fn serve_lanes(&mut self);

@@ -214,11 +214,11 @@ impl<N: Driven> Shared<N> {
     pub(crate) fn poll(&self) -> Result<()> {
         let _in_call = InCall::enter()?;
         // A device that has been abandoned must not touch its descriptors.
-        let has_read = !self.stop.load(Relaxed) && N::read_ahead(&self.reader);
+        let filled = if self.stop.load(Relaxed) { None } else { N::read_ahead(&self.reader) };
         let mut state = match (self.queued.load(Relaxed) == 0).then(|| self.state.try_lock()) {
             Some(Ok(state)) => state,
             Some(Err(TryLockError::Poisoned(_))) => return Err(broken()),
-            _ if has_read => self.queue_for_lock(SPINS)?,
+            _ if filled.is_some() => self.queue_for_lock(SPINS)?,
             _ => {
                 // Whoever has the lock or waits for it may be waiting for this core too.
                 yield_now();
@@ -227,7 +227,7 @@ impl<N: Driven> Shared<N> {
         };
         let now = clock();
         self.activity.on_poll(now);
-        let received = state.nic.receive_read(now, has_read);
+        let received = state.nic.receive_read(now, filled);
         state.nic.expire(now);
         self.assign_socket(&mut state, now);
         if received {

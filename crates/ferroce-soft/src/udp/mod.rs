@@ -9,6 +9,7 @@
 
 mod batch;
 mod bind;
+mod buffer;
 mod dispatch;
 mod envelope;
 mod filter;
@@ -36,7 +37,7 @@ use crate::wire::{Alarm, Ports, Wire};
 pub use dispatch::Drops;
 pub(crate) use gso::GsoSender;
 pub(crate) use queues::Posted;
-pub(crate) use reader::Reader;
+pub(crate) use reader::{Filled, Reader};
 pub use rx::{Notice, Rx};
 pub(crate) use zero_copy::Ask;
 
@@ -54,6 +55,14 @@ pub(crate) fn open(config: &Config) -> Result<(GsoSender, Rx)> {
     let offload = config.offload && socket::enable_offload(&wire.socket);
     let rx = Rx::new(config, wire.clone())?;
     Ok((GsoSender::new(wire, rx.slot(), offload), rx))
+}
+
+/// How many sets of buffers there are, so that a thread finds its own in its processor's cache.
+const BUFFER_SETS: usize = 4;
+
+#[inline]
+fn own_buffer_set() -> usize {
+    nix::sched::sched_getcpu().unwrap_or(0) % BUFFER_SETS
 }
 
 /// Whether packets of this kind go from a responder to a requester.

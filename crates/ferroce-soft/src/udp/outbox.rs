@@ -9,6 +9,7 @@ use ferroce_wire::MAX_PACKET_LEN;
 use socket2::Socket;
 
 use super::batch::Batch;
+use super::buffer::Buffer;
 use super::envelope::Envelope;
 use super::sys::{self, Outgoing, SEND_BATCH};
 use super::zero_copy::{Ask, ZeroCopy};
@@ -22,7 +23,7 @@ const DUE_BYTES: usize = 48 << 10;
 const BUFFER_BYTES: usize = DUE_BYTES + BATCH_BYTES as usize + 2 * MAX_PACKET_LEN + RESERVE_BYTES;
 
 pub(super) struct Outbox {
-    pub(super) buffer: Box<[u8]>,
+    pub(super) buffer: Buffer,
     pub(super) batches: VecDeque<Batch>,
     /// A bit for each QP that it has packets for. Several QPs may share one.
     pub(super) flows: u64,
@@ -31,7 +32,7 @@ pub(super) struct Outbox {
 
 impl Outbox {
     pub(super) fn new() -> Self {
-        let (buffer, batches) = (vec![0; BUFFER_BYTES].into(), VecDeque::with_capacity(SEND_BATCH));
+        let (buffer, batches) = (Buffer::new(BUFFER_BYTES), VecDeque::with_capacity(SEND_BATCH));
         Self { buffer, batches, flows: 0, zero_copy: ZeroCopy::default() }
     }
 

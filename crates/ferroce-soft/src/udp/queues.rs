@@ -9,10 +9,9 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Release};
 
 use super::outbox::Outbox;
+use super::{BUFFER_SETS, own_buffer_set};
 use crate::lock;
 use crate::wire::Wire;
-
-const QUEUES: usize = 4;
 
 #[repr(align(128))]
 struct Queue {
@@ -48,7 +47,7 @@ impl Posted {
 
 /// The device's lock protects this.
 pub(super) struct Queues {
-    queues: [Arc<Queue>; QUEUES],
+    queues: [Arc<Queue>; BUFFER_SETS],
     /// The outbox that is being filled, and its queue.
     current: Option<(usize, Box<Outbox>)>,
 }
@@ -64,12 +63,12 @@ impl Queues {
         self.current.as_ref().map(|(_, outbox)| &**outbox)
     }
 
-    /// The outbox to fill. Each processor has its own, which stays in its cache.
+    /// The outbox to fill: this processor's, unless that is posted.
     #[inline]
     pub(super) fn open(&mut self) -> &mut Outbox {
         let take = || {
-            let own = nix::sched::sched_getcpu().unwrap_or(0);
-            let mut indexes = (own..own + QUEUES).map(|index| index % QUEUES);
+            let own = own_buffer_set();
+            let mut indexes = (own..own + BUFFER_SETS).map(|index| index % BUFFER_SETS);
             let index = indexes.find(|&index| self.queues[index].flows.load(Acquire) == 0);
             let index = index.expect("the last queue is never posted to");
             (index, lock(&self.queues[index].outbox).take().expect("one outbox is filled at a time"))

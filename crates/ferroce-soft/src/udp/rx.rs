@@ -19,7 +19,7 @@ use super::bind::bind;
 use super::dispatch::{Dispatcher, Drops, Gate};
 use super::groups::Groups;
 use super::pseudo_header::PseudoHeaderCache;
-use super::reader::Reader;
+use super::reader::{Filled, Reader};
 use super::{filter, socket, sys};
 use crate::fork::Guarded;
 use crate::host::{Claim, FIRST_TOKEN, Host, MAX_MESSAGE, Message, Topic};
@@ -124,8 +124,8 @@ impl Rx {
 
     /// The same, for what [`Reader::read_ahead`] has brought.
     #[inline]
-    pub(crate) fn take_read(&mut self, mut deliver: impl FnMut(&Route, &Packet<'_>)) -> usize {
-        self.reader.take_waiting(|datagram, is_checked| self.dispatcher.on_datagram(datagram, is_checked, &mut deliver))
+    pub(crate) fn take_read(&mut self, filled: Filled, mut deliver: impl FnMut(&Route, &Packet<'_>)) -> usize {
+        self.reader.take(filled, |datagram, is_checked| self.dispatcher.on_datagram(datagram, is_checked, &mut deliver))
     }
 
     pub(crate) fn reader(&self) -> &Arc<Reader> {

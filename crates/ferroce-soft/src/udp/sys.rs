@@ -12,6 +12,8 @@ use ferroce_engine::Route;
 use libc::{SOL_IP, SOL_IPV6, SOL_UDP, c_int, cmsghdr, iovec, mmsghdr};
 use socket2::Socket;
 
+use super::buffer::Buffer;
+
 /// The most datagrams in one call to send.
 pub(super) const SEND_BATCH: usize = 32;
 /// The most datagrams in one call to receive.
@@ -203,7 +205,6 @@ pub(super) struct Incoming<'a> {
 }
 
 struct Slot {
-    bytes: Vec<u8>,
     len: usize,
     name: Name,
     control: Control,
@@ -213,6 +214,8 @@ struct Slot {
 
 /// The buffers that the socket is read into.
 pub(super) struct Inbox {
+    /// For all slots.
+    bytes: Buffer,
     slots: Box<[Slot; RECEIVE_BATCH]>,
     filled: usize,
     /// How many calls in a row have brought something.
@@ -221,9 +224,13 @@ pub(super) struct Inbox {
 
 impl Inbox {
     pub(super) fn new() -> Self {
-        let slot =
-            |_| Slot { bytes: vec![0; DATAGRAM_BYTES], len: 0, name: [0; _], control: Control::EMPTY, decoded: None };
-        Self { slots: Box::new(std::array::from_fn(slot)), filled: 0, streak: 0 }
+        let slot = |_| Slot { len: 0, name: [0; _], control: Control::EMPTY, decoded: None };
+        Self {
+            bytes: Buffer::new(RECEIVE_BATCH * DATAGRAM_BYTES),
+            slots: Box::new(std::array::from_fn(slot)),
+            filled: 0,
+            streak: 0,
+        }
     }
 
     /// Makes one call that does not wait, and returns the number of datagrams.
@@ -234,13 +241,14 @@ impl Inbox {
         let wanted = if self.streak >= 2 && self.slots[0].len <= LONG_DATAGRAM { RECEIVE_BATCH } else { 1 };
         let mut vectors = [const { MaybeUninit::<iovec>::uninit() }; RECEIVE_BATCH];
         let mut headers: ArrayVec<mmsghdr, RECEIVE_BATCH> = ArrayVec::new();
-        for (slot, vector) in self.slots[..wanted].iter_mut().zip(&mut vectors) {
-            let vector = vector.write(iovec { iov_base: slot.bytes.as_mut_ptr().cast(), iov_len: slot.bytes.len() });
+        let buffers = self.bytes.chunks_exact_mut(DATAGRAM_BYTES);
+        for ((slot, buffer), vector) in self.slots[..wanted].iter_mut().zip(buffers).zip(&mut vectors) {
+            let vector = vector.write(iovec { iov_base: buffer.as_mut_ptr().cast(), iov_len: buffer.len() });
             let name_len = slot.name.len() as libc::socklen_t;
             headers.push(header(slot.name.as_mut_ptr().cast(), name_len, vector, &raw mut slot.control.bytes));
         }
         let (fd, flags, no_timeout) = (socket.as_raw_fd(), libc::MSG_DONTWAIT, std::ptr::null_mut::<libc::timespec>());
-        // SAFETY: the headers point into `slots` and `vectors`, which outlive the call, and give their true sizes.
+        // SAFETY: the headers point into `bytes`, `slots` and `vectors`, which outlive the call, and give their true sizes.
         let count = unsafe {
             match &mut headers[..] {
                 [only] => {
@@ -263,8 +271,8 @@ impl Inbox {
     /// What the last [`fill`](Self::fill) brought.
     #[inline]
     pub(super) fn datagrams(&self) -> impl Iterator<Item = Incoming<'_>> {
-        self.slots[..self.filled].iter().filter_map(|slot| {
-            slot.decoded.map(|(route, segment)| Incoming { route, bytes: &slot.bytes[..slot.len], segment })
+        self.slots[..self.filled].iter().zip(self.bytes.chunks_exact(DATAGRAM_BYTES)).filter_map(|(slot, buffer)| {
+            slot.decoded.map(|(route, segment)| Incoming { route, bytes: &buffer[..slot.len], segment })
         })
     }
 }

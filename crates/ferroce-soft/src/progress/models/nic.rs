@@ -31,6 +31,7 @@ fn take_one(waiting: &mut u32) -> bool {
 impl Driven for Nic {
     type Posted = ();
     type Reader = ();
+    type Filled = ();
 
     fn descriptors(&self) -> Descriptors {
         Descriptors { socket: SOCKET, control: SOCKET + 1, doorbell: None }
@@ -59,14 +60,14 @@ impl Driven for Nic {
 
     fn reader(&self) {}
 
-    fn read_ahead((): &()) -> bool {
-        take_one(&mut kernel().in_socket)
+    fn read_ahead((): &()) -> Option<()> {
+        take_one(&mut kernel().in_socket).then_some(())
     }
 
-    fn receive_read(&mut self, _: Time, has_read: bool) -> bool {
+    fn receive_read(&mut self, _: Time, filled: Option<()>) -> bool {
         let mut kernel = kernel();
         spend(ROUND);
-        take_one(&mut kernel.in_lane) || has_read
+        take_one(&mut kernel.in_lane) || filled.is_some()
     }
 
     fn serve_lanes(&mut self) {
