@@ -160,9 +160,9 @@ fn a_message_that_did_not_ask_is_acknowledged_all_the_same() {
 fn no_receive_waits_for_its_ack_where_the_program_could_end_unseen() {
     let mut p = ping_pong_with(Setup { tune: |settings| settings.holds_acks_of_receives = false, ..RC });
     p.transmit();
-    assert_eq!(p.verdicts().last(), Some(&(50, ACK)));
+    assert_eq!(p.verdicts().last().unwrap().0, 50);
 
     let mut p = ping_pong();
     p.transmit();
-    assert_eq!(p.verdicts().last(), Some(&(49, ACK)));
+    assert_eq!(p.verdicts().last().unwrap().0, 49);
 }

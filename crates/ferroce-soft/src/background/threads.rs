@@ -11,7 +11,7 @@ use super::{Thread, placement};
 use crate::findings::PerProcess;
 
 /// More than any of our threads needs to start: its stacks, its first allocations, and a device's buffers.
-const MEMORY_TO_START: usize = 4 << 20;
+const MEMORY_TO_START: usize = 6 << 20;
 
 /// Goes before [`spawn`](super::spawn), and before what is allocated for the thread. One that gets a stack but no heap
 /// aborts.
