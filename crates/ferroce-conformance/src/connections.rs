@@ -68,7 +68,7 @@ fn private_data_opens_memory_to_the_client(a: &mut Side, b: &mut Side) -> Result
     let (mut listener, source) = (options(b).listen((b.ipv4()?, 0))?, b.source(100)?);
     let address = listener.local_addr();
     let serve = || Ok(listener.request(PATIENCE)?.accept(&source.remote().to_bytes())?);
-    let (server, mut client) = together(serve, || Ok(options(a).private_data(b"hello").connect(address)?))?;
+    let (server, client) = together(serve, || Ok(options(a).private_data(b"hello").connect(address)?))?;
     assert!(server.private_data().starts_with(b"hello\0"));
     let remote = RemoteRegion::from_bytes(client.private_data())?;
     assert_eq!(*client.execute(Request::read(a.pd.alloc(100)?, remote))?.into_buf()?, pattern(100));
@@ -120,7 +120,7 @@ fn futures_connect_and_survive_cancellation(a: &mut Side, b: &mut Side) -> Resul
     let talk = async {
         assert!(timeout(MOMENT, listener.accept_async()).await.is_err());
         let connecting = tokio::spawn(async move { client.connect_async(address).await });
-        let (mut server, mut client) = (listener.accept_async().await?, connecting.await??);
+        let (server, client) = (listener.accept_async().await?, connecting.await??);
         assert!(timeout(MOMENT, server.recv_async()).await.is_err());
         client.send_async(b"ping").await?;
         assert_eq!(server.recv_async().await?.expect("a message").data(), b"ping");

@@ -13,6 +13,7 @@ macro_rules! cases {
     };
 }
 
+mod concurrency;
 pub mod connections;
 mod cq;
 mod device;
@@ -41,7 +42,7 @@ use crate::side::{Side, gaps};
 pub fn all() -> Vec<Case> {
     let verbs = [device::CASES, memory::CASES, rc::CASES, failures::CASES, uc::CASES, ud::CASES, srq::CASES];
     let more = [windows::CASES, cq::CASES, states::CASES, safety::CASES, manager::CASES, connections::CASES];
-    [verbs.concat(), more.concat()].concat()
+    [&verbs.concat(), &more.concat(), concurrency::CASES].concat()
 }
 
 /// One check of a device.

@@ -385,6 +385,10 @@ unsafe impl<H: Host> Provider for Device<H> {
         self.host.virtual_time()
     }
 
+    fn simulation(&self) -> Option<&dyn ferroce_provider::Simulation> {
+        self.host.simulation()
+    }
+
     fn replayable_psn(&self) -> Option<u32> {
         self.host.replayable_psn()
     }

@@ -102,6 +102,11 @@ pub unsafe trait Host: Clone + Send + Sync + 'static {
         None
     }
 
+    /// As [`Provider::simulation`](ferroce_provider::Provider::simulation).
+    fn simulation(&self) -> Option<&dyn ferroce_provider::Simulation> {
+        None
+    }
+
     /// As [`Provider::replayable_psn`](ferroce_provider::Provider::replayable_psn).
     fn replayable_psn(&self) -> Option<u32> {
         None

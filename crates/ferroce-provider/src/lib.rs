@@ -21,6 +21,7 @@ mod handle;
 mod memory;
 mod provider;
 mod qp;
+mod simulation;
 mod transition;
 mod work;
 
@@ -36,6 +37,7 @@ pub use handle::{AhHandle, ChannelHandle, CqHandle, MrHandle, MwHandle, PdHandle
 pub use memory::{Access, Mr, MrChange, MrInit, Mw, MwType, next_rkey};
 pub use provider::Provider;
 pub use qp::{Ece, Operations, Qp, QpAttr, QpAttrMask, QpCaps, QpInit, QpState, QpType, SrqAttr, SrqInit};
+pub use simulation::Simulation;
 pub use work::{Bind, RecvWr, Remote, SendFlags, SendOp, SendWr, Sge, UdDestination};
 
 /// Declares an enum whose values are libibverbs', with conversion from the C value and its C name.

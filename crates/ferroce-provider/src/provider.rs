@@ -238,6 +238,11 @@ pub unsafe trait Provider: Send + Sync + 'static {
         None
     }
 
+    /// How futures and connections wait, if the device has a [`virtual_time`](Self::virtual_time).
+    fn simulation(&self) -> Option<&dyn crate::Simulation> {
+        None
+    }
+
     /// A first PSN for a QP, if the device must choose it so that a run can be replayed. By default it is random.
     ///
     /// Internal to ferroce, for its simulator.

@@ -18,7 +18,7 @@ fn server(address: &str, clients: usize) -> Result {
     common::serve(&ConnectionOptions::new(), address, clients, echo)
 }
 
-fn echo(mut connection: Connection) -> Result {
+fn echo(connection: Connection) -> Result {
     let mut messages = 0;
     while let Some(message) = connection.recv()? {
         messages += 1;
@@ -33,7 +33,7 @@ fn echo(mut connection: Connection) -> Result {
 }
 
 fn client(address: &str) -> Result {
-    let mut connection = common::connect(address)?;
+    let connection = common::connect(address)?;
     for len in (0..=4096).step_by(64) {
         let message: Vec<u8> = (0..len).map(|at| (at * 7 + len / 64) as u8).collect();
         connection.send(&message)?;

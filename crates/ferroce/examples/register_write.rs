@@ -4,7 +4,13 @@
 //! cargo run --example register_write [FILE [OFFSET]]
 //! ```
 //!
-//! Without a file it makes a bank of its own. `FERROCE_DEVICE` chooses the device. docs/register-write.md explains.
+//! Without a file it makes a bank of its own. `FERROCE_DEVICE` chooses the device.
+//!
+//! The target runs no code for the write: it is asleep while its device does the work. It connects before it sends its
+//! key, so the WRITE cannot arrive early. RDMA swaps no bytes, so the writer chooses the register's byte order. Whoever
+//! has the key and the connection can write the whole region, so expose only the registers that the peer needs.
+//!
+//! Do not give it a PCI BAR: it reads the whole file to check it, and reading registers can have effects.
 
 use std::error::Error;
 use std::fs::{self, File};

@@ -4,8 +4,7 @@
 //! use std::time::Duration;
 //! use ferroce::{Access, Device, QpOptions};
 //!
-//! # include!(concat!(env!("CARGO_MANIFEST_DIR"), "/doc/env.rs"));
-//! let device = Device::open_default()?; // a NIC if the host has one, otherwise software
+//! let device = Device::builder().device("soft").free_port().open()?; // `Device::open_default` prefers a NIC
 //! let pd = device.alloc_pd()?;
 //! let mut cq = device.create_cq(16)?;
 //! let mut qp = pd.rc_qp(&cq, &QpOptions::new())?;
@@ -21,9 +20,13 @@
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 //!
-//! The other examples leave that set-up out. In them, `qp` and `peer` are two QPs in `pd` that reach each other, whose
-//! requests complete on `cq` and `peer_cq`; `client` and `server` are the ends of a [`Connection`]; a server at
-//! `address` accepts with `welcome` and echoes; and the client of a `listener` asks with `hello` and sends `ping`.
+//! That is the verbs, made safe. A service usually starts higher up, with [`connect`] and a [`Listener`]:
+//!
+//! | Type | Carries | The peer is |
+//! |---|---|---|
+//! | [`Connection`] | messages and one-sided requests, many at once, from any thread or task | any verbs program |
+//! | [`Session`] | messages and calls, with flow control; a call can lend memory | a `Session` |
+//! | [`Stream`] | bytes, by `Read` and `Write` or their tokio forms | a `Stream` |
 //!
 //! # Memory
 //!
@@ -99,7 +102,11 @@ mod waiting;
 /// use ferroce::Access;
 /// use ferroce::raw::{MrInit, Remote, SendFlags, SendOp, SendWr, Sge};
 ///
-/// # include!(concat!(env!("CARGO_MANIFEST_DIR"), "/doc/pair.rs"))(|pd, qp, cq, peer, peer_cq, timeout| {
+/// let device = ferroce::Device::builder().device("soft").free_port().open()?;
+/// let (pd, mut cq, timeout) = (device.alloc_pd()?, device.create_cq(16)?, std::time::Duration::from_secs(60));
+/// let mut qp = pd.rc_qp(&cq, &ferroce::QpOptions::new())?;
+/// qp.connect(&qp.endpoint())?; // to itself
+///
 /// let provider = pd.device().as_raw();
 /// let source = *b"raw";
 /// let target = pd.expose(3, Access::REMOTE_WRITE)?;
@@ -117,7 +124,7 @@ mod waiting;
 /// // SAFETY: the region is ours, and its request has completed.
 /// unsafe { provider.dereg_mr(mr.handle) }?;
 /// assert_eq!(target.to_vec(..)?, b"raw");
-/// # Ok(()) }).unwrap();
+/// # Ok::<(), Box<dyn std::error::Error>>(())
 /// ```
 ///
 /// Objects of your own are yours to manage. This makes a datagram QP, and has it send to itself:
@@ -125,7 +132,8 @@ mod waiting;
 /// ```
 /// use ferroce::raw::*;
 ///
-/// # include!(concat!(env!("CARGO_MANIFEST_DIR"), "/doc/device.rs"))(|device, pd, cq, timeout| {
+/// let device = ferroce::Device::builder().device("soft").free_port().open()?;
+/// let timeout = std::time::Duration::from_secs(60);
 /// let verbs = device.as_raw();
 /// let mut inbox = [0u8; 45];
 /// let addr = inbox.as_mut_ptr().expose_provenance() as u64;
@@ -168,7 +176,7 @@ mod waiting;
 ///     verbs.dealloc_pd(pd)?;
 /// }
 /// assert_eq!(&inbox[40..], b"hello");
-/// # Ok(()) }).unwrap();
+/// # Ok::<(), Box<dyn std::error::Error>>(())
 /// ```
 ///
 /// The [connection manager](raw::cm) checks its handles. Here both ends of a handshake share one channel:
@@ -176,7 +184,8 @@ mod waiting;
 /// ```
 /// use ferroce::raw::cm::{CmEventKind::*, ConnParam, PortSpace};
 ///
-/// # include!(concat!(env!("CARGO_MANIFEST_DIR"), "/doc/device.rs"))(|device, pd, cq, timeout| {
+/// let device = ferroce::Device::builder().device("soft").free_port().open()?;
+/// let (pd, cq, timeout) = (device.alloc_pd()?, device.create_cq(16)?, std::time::Duration::from_secs(60));
 /// let cm = device.as_raw().connection_manager()?;
 /// let channel = cm.create_channel()?;
 /// let next = || cm.get_event(channel, Some(timeout)).unwrap().expect("an event");
@@ -202,7 +211,7 @@ mod waiting;
 /// [request.id, client, listener].into_iter().try_for_each(|id| cm.destroy_id(id))?;
 /// // SAFETY: nothing has the channel's descriptor.
 /// unsafe { cm.destroy_channel(channel) }?;
-/// # Ok(()) }).unwrap();
+/// # Ok::<(), Box<dyn std::error::Error>>(())
 /// ```
 pub mod raw {
     pub use ferroce_provider::*;
@@ -225,7 +234,9 @@ pub use ferroce_provider::{
 
 #[cfg(feature = "tokio")]
 pub use cm::connect_async;
-pub use cm::{Connection, ConnectionOptions, Incoming, Link, Listener, connect};
+pub use cm::{
+    Connection, ConnectionOptions, Incoming, Link, Listener, Loan, Message, Pending, QpRef, Session, Stream, connect,
+};
 pub use cq::{Completion, Cq, CqOptions, GRH_LEN};
 pub use device::{Device, DeviceBuilder, DeviceInfo, DeviceKind, Event, ObjectId, PortInfo, Subject};
 pub use error::{Error, ErrorKind, Rejection, Result};
@@ -242,16 +253,21 @@ pub use usage::{Latency, Usage};
 /// `ferroce run` around it.
 ///
 /// ```
-/// use ferroce::{Access, Severity};
+/// use ferroce::{Access, QpOptions, Severity};
 ///
-/// # include!(concat!(env!("CARGO_MANIFEST_DIR"), "/doc/pair.rs"))(|pd, qp, cq, peer, peer_cq, timeout| {
+/// let device = ferroce::Device::builder().device("soft").free_port().open()?;
+/// let (pd, mut cq, timeout) = (device.alloc_pd()?, device.create_cq(16)?, std::time::Duration::from_secs(60));
+/// let (mut qp, mut peer) = (pd.rc_qp(&cq, &QpOptions::new())?, pd.rc_qp(&cq, &QpOptions::new())?);
+/// qp.connect(&peer.endpoint())?;
+/// peer.connect(&qp.endpoint())?;
+///
 /// let read_only = pd.expose(8, Access::REMOTE_READ)?;
 /// qp.write(pd.alloc(8)?, read_only.remote(), 1)?;
 /// assert!(cq.wait(timeout)?.result().is_err());
 ///
 /// let findings = ferroce::take_findings(|finding| finding.severity >= Severity::Error);
 /// assert!(findings.iter().any(|finding| finding.kind == "failed-request"));
-/// # Ok(()) }).unwrap();
+/// # Ok::<(), Box<dyn std::error::Error>>(())
 /// ```
 #[cfg(feature = "soft")]
 pub fn take_findings(wanted: impl FnMut(&Finding) -> bool) -> Vec<Finding> {

@@ -1,6 +1,6 @@
 //! Protection domains.
 
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, Weak};
 
 use crate::device::Context;
 use crate::{Device, Result, raw};
@@ -35,6 +35,24 @@ impl Device {
 impl Pd {
     pub(crate) fn new(device: &Device) -> Result<Self> {
         Ok(Self(Arc::new(Domain { handle: device.as_raw().alloc_pd()?, device: device.clone() })))
+    }
+
+    /// The domain that all of a device's connections share unless the program names one, while anything uses it.
+    pub(crate) fn default_of(device: &Device) -> Result<Self> {
+        static DOMAINS: Mutex<Vec<(u64, Weak<Domain>)>> = Mutex::new(Vec::new());
+        let (mut domains, id) = (crate::lock(&DOMAINS), device.context().id);
+        if let Some(domain) = domains.iter().filter(|entry| entry.0 == id).find_map(|entry| entry.1.upgrade()) {
+            return Ok(Self(domain));
+        }
+        let pd = Self::new(device)?;
+        domains.retain(|entry| entry.1.strong_count() > 0);
+        domains.push((id, Arc::downgrade(&pd.0)));
+        Ok(pd)
+    }
+
+    #[inline]
+    pub(crate) fn is(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
     }
 
     pub(crate) fn context(&self) -> &Context {

@@ -1,12 +1,18 @@
 //! What all waits share: deadlines, and descriptors in event loops.
 
-use std::os::fd::{BorrowedFd, RawFd};
+mod park;
+mod waiters;
+#[cfg(feature = "tokio")]
+mod watch;
+
 use std::sync::Arc;
 use std::task::{Context, Poll, Waker};
 use std::time::{Duration, Instant};
 
-use arrayvec::ArrayVec;
-use nix::poll::{PollFd, PollFlags, ppoll};
+pub(crate) use park::block;
+pub(crate) use waiters::{Ticket, Waiters};
+#[cfg(feature = "tokio")]
+pub(crate) use watch::Watch;
 
 use crate::Error;
 use crate::raw::Provider;
@@ -28,45 +34,36 @@ pub(crate) fn block_on<T>(future: impl Future<Output = T>) -> T {
 }
 
 impl Mode {
-    /// Waits until one of at most two descriptors is readable, the deadline passes, or a signal comes.
-    ///
-    /// # Safety
-    ///
-    /// The descriptors stay open while the future lives.
-    pub(crate) async unsafe fn readable(self, fds: &[RawFd], deadline: &Deadline) -> crate::Result<()> {
-        // SAFETY: the caller's promise.
-        let fds = fds.iter().map(|&fd| unsafe { BorrowedFd::borrow_raw(fd) });
-        let waited = match self {
-            Self::Blocking => {
-                let mut fds: ArrayVec<_, 2> = fds.map(|fd| PollFd::new(fd, PollFlags::POLLIN)).collect();
-                match ppoll(&mut fds, deadline.remaining().map(Into::into), None) {
-                    Ok(_) | Err(nix::Error::EINTR) => Ok(()),
-                    Err(errno) => Err(errno.into()),
-                }
-            }
+    /// Calls `poll` at each wake-up until it is ready. `None` once the deadline has passed.
+    pub(crate) async fn wait<T>(
+        self,
+        provider: &dyn Provider,
+        deadline: &Deadline,
+        mut poll: impl FnMut(&mut Context<'_>) -> Poll<T>,
+    ) -> crate::Result<Option<T>> {
+        match self {
+            Self::Blocking => block(provider, deadline, &mut poll),
             #[cfg(feature = "tokio")]
-            Self::Tokio => readable_in_tokio(fds.collect(), deadline).await,
-        };
-        waited.map_err(|error| Error::os("cannot wait for the device", &error))
+            Self::Tokio => {
+                let ready = std::future::poll_fn(|context| cooperative(context, &mut poll));
+                Ok(match deadline.remaining() {
+                    Some(timeout) => tokio::time::timeout(timeout, ready).await.ok(),
+                    None => Some(ready.await),
+                })
+            }
+        }
     }
 }
 
-/// The descriptors are registered for this wait alone, so their owners are tied to no runtime.
-#[cfg(feature = "tokio")]
-async fn readable_in_tokio(fds: ArrayVec<BorrowedFd<'_>, 2>, deadline: &Deadline) -> std::io::Result<()> {
-    use tokio::io::{Interest, unix::AsyncFd};
-
-    #[allow(deprecated, reason = "a BorrowedFd cannot be closed under it, and the replacement needs a newer tokio")]
-    let register = |fd| AsyncFd::with_interest(fd, Interest::READABLE);
-    let fds = fds.into_iter().map(register).collect::<Result<ArrayVec<_, 2>, _>>()?;
-    let readable = std::future::poll_fn(|context| {
-        let mut polled = fds.iter().map(|fd| fd.poll_read_ready(context).map_ok(drop));
-        polled.find(Poll::is_ready).unwrap_or(Poll::Pending)
-    });
-    match deadline.remaining() {
-        Some(timeout) => tokio::time::timeout(timeout, readable).await.unwrap_or(Ok(())),
-        None => readable.await,
-    }
+/// Calls `poll`, unless the task has had its share of ready results and must let tokio's other tasks and timers run.
+#[inline]
+pub(crate) fn cooperative<T>(context: &mut Context<'_>, poll: impl FnOnce(&mut Context<'_>) -> Poll<T>) -> Poll<T> {
+    #[cfg(feature = "tokio")]
+    let budget = std::task::ready!(tokio::task::coop::poll_proceed(context));
+    let output = std::task::ready!(poll(context));
+    #[cfg(feature = "tokio")]
+    budget.made_progress();
+    Poll::Ready(output)
 }
 
 /// The moment at which a wait gives up, if ever, by the clock that the device lives by.
@@ -117,10 +114,30 @@ pub(crate) fn no_descriptor() -> Error {
     crate::raw::Error::unsupported("waiting in an event loop").into()
 }
 
-/// Implements mio's `Source` for a type with `fn fd(&self) -> Result<RawFd>`.
+/// Implements `AsFd` and mio's `Source` for a type whose `fn fd(&self) -> Result<RawFd>` is open as long as it is.
 macro_rules! mio_source {
     ($(#[$doc:meta])* $type:ty) => {
         $(#[$doc])*
+        ///
+        /// # Panics
+        ///
+        /// If there is no descriptor, as in virtual time or for a polled-only CQ.
+        impl std::os::fd::AsFd for $type {
+            fn as_fd(&self) -> std::os::fd::BorrowedFd<'_> {
+                let fd = self.fd().unwrap_or_else(|error| panic!("{error}"));
+                // SAFETY: it is open as long as `self` is.
+                unsafe { std::os::fd::BorrowedFd::borrow_raw(fd) }
+            }
+        }
+
+        impl std::os::fd::AsRawFd for $type {
+            fn as_raw_fd(&self) -> std::os::fd::RawFd {
+                std::os::fd::AsFd::as_fd(self).as_raw_fd()
+            }
+        }
+
+        $(#[$doc])*
+        #[cfg(feature = "mio")]
         impl mio::event::Source for $type {
             fn register(&mut self, to: &mio::Registry, token: mio::Token, on: mio::Interest) -> std::io::Result<()> {
                 mio::unix::SourceFd(&self.fd()?).register(to, token, on)

@@ -202,6 +202,7 @@ impl Service {
             self.channel(from)?.users -= 1;
             self.channel(to)?.users += 1;
         }
+        self.has_news |= !unread.is_empty();
         unread.into_iter().for_each(|event| queue.push(id.0 as u64, event));
         Ok(())
     }
@@ -209,6 +210,7 @@ impl Service {
     pub(crate) fn write_event(&mut self, id: CmId, status: i32, data: &[u8]) -> Result<()> {
         let mut event = CmEvent::new(CmEventKind::User, id);
         (event.status, event.conn.private_data) = (status, data.to_vec());
+        self.has_news = true;
         self.queue(self.id(id)?.channel)?.try_push(id.0 as u64, event)
     }
 
@@ -255,6 +257,7 @@ impl Service {
         }
         // As on Linux, a request that was withdrawn shows only in that accepting it fails.
         if stage != Stage::Requested {
+            self.has_news = true;
             self.channel(channel)?.queue.push(event.listener.unwrap_or(event.id).0 as u64, event);
         }
         Ok(())

@@ -38,13 +38,24 @@ pub struct Service {
     descriptors: bool,
     /// How many ephemeral ports it has tried, where it picks them itself.
     ephemeral: usize,
+    /// Whether an event has come to a channel since [`take_news`](Self::take_news).
+    has_news: bool,
 }
 
 impl Service {
     /// A service on `nics`, whose channels have `descriptors` or not.
     pub fn new(nics: Nics, identity: Identity, seed: u64, descriptors: bool) -> Self {
         let (ids, channels, bindings) = Default::default();
-        Self { manager: Manager::new(identity, seed), nics, ids, channels, bindings, descriptors, ephemeral: 0 }
+        Self {
+            manager: Manager::new(identity, seed),
+            nics,
+            ids,
+            channels,
+            bindings,
+            descriptors,
+            ephemeral: 0,
+            has_news: false,
+        }
     }
 
     /// Sets memory aside for ending connections, while a verb can still be refused.
@@ -99,6 +110,11 @@ impl Service {
         self.deliver_events();
         self.manager.poll_transmit(link);
         had_output
+    }
+
+    /// Whether an event has come to a channel since the last call, for a host whose channels have no descriptors.
+    pub fn take_news(&mut self) -> bool {
+        std::mem::take(&mut self.has_news)
     }
 
     /// What has become of connections since the last call, which comes before [`flush`](Self::flush).

@@ -1,5 +1,9 @@
 //! Enhanced connection establishment (ECE): a vendor's options, on which the two ends of a connection agree.
 //!
+//! The soft device defines no option, so the ends always agree on none. `rdma_set_local_ece` and `rdma_get_remote_ece`
+//! carry the fields for an identifier with an external QP. One with a QP of its own sends no vendor, since a ConnectX
+//! refuses another vendor's. As with librdmacm, a REP repeats the vendor of its REQ.
+//!
 //! The device defines none. So it accepts none of those that it is offered, and a QP has nothing to keep.
 
 use std::ffi::c_int;

@@ -1,6 +1,8 @@
 //! How time passes: by the waits of tasks, or by a thread that follows the wall clock.
 
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+use std::task::{Wake, Waker};
 use std::thread::{self, Thread};
 use std::time::{Duration, Instant};
 
@@ -61,6 +63,38 @@ impl Shared {
         world
     }
 
+    pub(super) fn now(&self) -> Duration {
+        Duration::from_nanos(self.enter().network.now())
+    }
+
+    /// When the fabric, a task or a waker next has something to do.
+    #[cfg(feature = "tokio")]
+    pub(super) fn next_event(&self) -> Option<Duration> {
+        let world = self.enter();
+        let now = world.network.now();
+        let next = if world.tasks.ready.is_empty() && world.watchers.due.is_empty() && world.check().is_ok() {
+            let fabric = now.saturating_add(nanos(world.network.time_to_next_event()));
+            fabric.min(world.tasks.next_deadline()).min(world.watchers.next_deadline())
+        } else {
+            now
+        };
+        (next != u64::MAX).then(|| Duration::from_nanos(next.max(now)))
+    }
+
+    pub(super) fn unparker(self: &Arc<Self>) -> Result<Waker> {
+        Ok(Arc::new(Unparker { shared: Arc::downgrade(self), task: self.enter().tasks.current()? }).into())
+    }
+
+    /// Has the calling task wait for its [`unparker`](Self::unparker).
+    pub(super) fn park(&self, timeout: Option<Duration>) -> Result<()> {
+        let task = self.enter().tasks.current()?;
+        if !self.enter().tasks.tasks[task].unparked {
+            self.suspend(timeout, Interest::Unpark(task))?;
+        }
+        self.enter().tasks.tasks[task].unparked = false;
+        Ok(())
+    }
+
     /// Tells the pacer that something may be due sooner.
     pub(super) fn nudge(&self) {
         self.pacer.iter().for_each(|pacer| pacer.thread.unpark());
@@ -86,13 +120,13 @@ impl Shared {
     /// Passes the time of a poll that found nothing.
     pub(super) fn spin(&self, host: usize) -> Result<()> {
         let mut world = self.enter();
-        if !self.is_virtual() {
+        if !self.is_virtual() || world.watchers.are_running {
             return world.check();
         }
         let (task, now) = (world.tasks.current()?, world.network.now());
         match world.tasks.poll_time(task, now) {
             0 => Ok(()),
-            time => wait(world, task, now + time, Interest::Activity(host)),
+            time => wait(self, world, task, now + time, Interest::Activity(host)),
         }
     }
 
@@ -101,7 +135,7 @@ impl Shared {
         let mut world = self.enter();
         let (task, now) = (world.tasks.current()?, world.network.now());
         world.tasks.stop_spinning(timeout != Some(Duration::ZERO));
-        wait(world, task, timeout.map_or(u64::MAX, |timeout| now.saturating_add(nanos(timeout))), interest)
+        wait(self, world, task, timeout.map_or(u64::MAX, |timeout| now.saturating_add(nanos(timeout))), interest)
     }
 }
 
@@ -116,27 +150,34 @@ fn follow_wall_clock(shared: &Weak<Shared>) {
 }
 
 /// Gives up the turn until the time or the interest brings it back. An aborted task unwinds from here.
-fn wait(mut world: MutexGuard<'_, World>, task: usize, until: u64, interest: Interest) -> Result<()> {
+fn wait<'a>(
+    shared: &'a Shared,
+    mut world: MutexGuard<'a, World>,
+    task: usize,
+    until: u64,
+    interest: Interest,
+) -> Result<()> {
     let must_unwind = |world: &World| world.tasks.tasks[task].aborted && !thread::panicking();
     if !must_unwind(&world) {
-        world = yield_turn(world, task, until, interest);
+        world = yield_turn(shared, world, task, until, interest);
     }
     let failure = world.tasks.tasks[task].failure.take();
     if must_unwind(&world) {
         drop(world);
-        std::panic::resume_unwind(Box::new(Aborted));
+        resume_unwind(Box::new(Aborted));
     }
     failure.map_or(Ok(()), Err)
 }
 
-pub(super) fn yield_turn(
-    mut world: MutexGuard<'_, World>,
+pub(super) fn yield_turn<'a>(
+    shared: &'a Shared,
+    mut world: MutexGuard<'a, World>,
     task: usize,
     until: u64,
     interest: Interest,
-) -> MutexGuard<'_, World> {
+) -> MutexGuard<'a, World> {
     world.tasks.park(task, until, interest);
-    if pass_turn(&mut world) == task { world } else { await_turn(world, task) }
+    await_turn(pass_turn(shared, world), task)
 }
 
 pub(super) fn await_turn(world: MutexGuard<'_, World>, task: usize) -> MutexGuard<'_, World> {
@@ -144,25 +185,61 @@ pub(super) fn await_turn(world: MutexGuard<'_, World>, task: usize) -> MutexGuar
     turn.wait_while(world, |world| world.tasks.running != task).unwrap_or_else(PoisonError::into_inner)
 }
 
-/// Runs the fabric until a task is ready, and gives that one the turn.
-pub(super) fn pass_turn(world: &mut World) -> usize {
-    let next =
-        loop {
-            if let Some(next) = world.tasks.ready.pop_front() {
-                break next;
+/// Runs the fabric and the wakers until a task is ready, and gives that one the turn.
+pub(super) fn pass_turn<'a>(shared: &'a Shared, mut world: MutexGuard<'a, World>) -> MutexGuard<'a, World> {
+    let next = loop {
+        if !world.watchers.due.is_empty() {
+            world = run_wakers(shared, world);
+            continue;
+        }
+        if let Some(next) = world.tasks.ready.pop_front() {
+            break next;
+        }
+        let deadline = world.tasks.next_deadline().min(world.watchers.next_deadline());
+        match world.step(deadline) {
+            Ok(true) => {}
+            Ok(false) if world.network.now() >= deadline => {
+                world.watchers.fire_due(deadline);
+                world.tasks.wake_due(deadline);
             }
-            let deadline = world.tasks.next_deadline();
-            match world.step(deadline) {
-                Ok(true) => {}
-                Ok(false) if world.network.now() >= deadline => world.tasks.wake_due(deadline),
-                Ok(false) => world.tasks.fail_all(&DEADLOCK.because(
-                    "this wait would never end: every task of the cluster waits, and no packet or timer is left",
-                )),
-                Err(failure) => world.tasks.fail_all(&failure),
-            }
-        };
+            Ok(false) => world.tasks.fail_all(&DEADLOCK.because(NOTHING_LEFT)),
+            Err(failure) => world.tasks.fail_all(&failure),
+        }
+    };
     if std::mem::replace(&mut world.tasks.running, next) != next {
         world.tasks.tasks[next].turn.notify_one();
     }
-    next
+    world
+}
+
+const NOTHING_LEFT: &str = "this wait would never end: every task of the cluster waits, and no packet or timer is left";
+
+/// Wakers may use the devices, so they run without the lock. No task does meanwhile, as none has been given the turn.
+fn run_wakers<'a>(shared: &'a Shared, mut world: MutexGuard<'a, World>) -> MutexGuard<'a, World> {
+    let due = std::mem::take(&mut world.watchers.due);
+    world.watchers.are_running = true;
+    drop(world);
+    let outcome = catch_unwind(AssertUnwindSafe(|| due.into_iter().for_each(Waker::wake)));
+    let mut world = shared.enter();
+    world.watchers.are_running = false;
+    if let Err(panic) = outcome {
+        _ = world.guard::<()>(|_| resume_unwind(panic));
+    }
+    world.tasks.wake(Interest::Wakers);
+    world
+}
+
+struct Unparker {
+    shared: Weak<Shared>,
+    task: usize,
+}
+
+impl Wake for Unparker {
+    fn wake(self: Arc<Self>) {
+        if let Some(shared) = self.shared.upgrade() {
+            let tasks = &mut shared.enter().tasks;
+            tasks.tasks[self.task].unparked = true;
+            tasks.wake(Interest::Unpark(self.task));
+        }
+    }
 }

@@ -2,6 +2,7 @@
 
 use std::net::IpAddr;
 use std::sync::Arc;
+use std::task::Waker;
 use std::time::Duration;
 
 use ferroce_device::cm::{Service, SharedPorts};
@@ -11,12 +12,13 @@ use ferroce_device::port::Port;
 use ferroce_device::{Engine, handles};
 use ferroce_engine::{MAX_MESSAGE, Settings, Time};
 use ferroce_provider::{
-    CqHandle, DeviceAttr, PortAttr, PostError, QpAttr, QpHandle, RecvWr, Result, SendWr, SrqHandle, WorkCompletion,
+    CqHandle, DeviceAttr, PortAttr, PostError, QpAttr, QpHandle, RecvWr, Result, SendWr, Simulation, SrqHandle,
+    WorkCompletion,
 };
 
 use super::clock::Shared;
 use super::world::{Host, VENDOR_ID, World, guid};
-use crate::network::Network;
+use crate::network::{Network, nanos};
 
 /// The way to one host of a cluster.
 #[derive(Clone)]
@@ -114,11 +116,31 @@ unsafe impl ferroce_device::Host for VirtualHost {
     }
 
     fn virtual_time(&self) -> Option<Duration> {
-        self.shared.is_virtual().then(|| Duration::from_nanos(self.shared.enter().network.now()))
+        self.shared.is_virtual().then(|| self.shared.now())
+    }
+
+    fn simulation(&self) -> Option<&dyn Simulation> {
+        self.shared.is_virtual().then_some(self)
     }
 
     fn replayable_psn(&self) -> Option<u32> {
         Some((self.shared.enter().hosts[self.index].rng.draw() >> 40) as u32)
+    }
+}
+
+impl Simulation for VirtualHost {
+    fn wake_on_event(&self, waker: &Waker, timeout: Option<Duration>) {
+        let mut world = self.shared.enter();
+        let until = timeout.map_or(u64::MAX, |timeout| world.network.now().saturating_add(nanos(timeout)));
+        world.watchers.add(self.index, waker, until);
+    }
+
+    fn unparker(&self) -> Result<Waker> {
+        self.shared.unparker()
+    }
+
+    fn park(&self, timeout: Option<Duration>) -> Result<()> {
+        self.shared.park(timeout)
     }
 }
 

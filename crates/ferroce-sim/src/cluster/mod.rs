@@ -6,11 +6,15 @@
 //! | `world` | the network and all hosts, which that lock protects |
 //! | `clock` | how a wait passes time |
 //! | `tasks`, `scope` | threads that take turns, so that their order is the same in every run |
+//! | `watchers`, `runtime` | futures, and a tokio runtime on the cluster's clock |
 
 mod clock;
 mod device;
+#[cfg(feature = "tokio")]
+mod runtime;
 mod scope;
 mod tasks;
+mod watchers;
 mod world;
 
 use std::fmt;
@@ -30,18 +34,6 @@ use crate::network::frame::Family;
 use crate::{Error, Network, NicSpec, SwitchSpec, Topology};
 
 /// Time passes only while every task waits, and one seed gives one run.
-///
-/// ```
-/// use std::time::Duration;
-/// use ferroce_sim::{Cluster, VirtualTime};
-///
-/// # include!(concat!(env!("CARGO_MANIFEST_DIR"), "/doc/cluster.rs"))(|cluster| {
-/// let cluster: Cluster<VirtualTime> = cluster;
-/// let mut cq = cluster.device(0)?.create_cq(16)?;
-/// assert!(cq.wait(Duration::from_secs(3600)).is_err()); // at once
-/// assert_eq!(cluster.now(), Duration::from_secs(3600));
-/// # Ok(()) }).unwrap();
-/// ```
 #[derive(Debug)]
 pub enum VirtualTime {}
 
@@ -65,7 +57,7 @@ pub enum RealTime {}
 ///
 /// Every timeout of those devices counts in the cluster's time. In [`VirtualTime`], only the thread that made the
 /// cluster and the tasks of its [`scope`](Self::scope) may wait or poll. A wait that nothing could ever end fails
-/// with `EDEADLK`.
+/// with `EDEADLK`. With the `tokio` feature, `block_on` runs async programs in the same time.
 ///
 /// ```
 /// use std::time::Duration;
@@ -116,15 +108,6 @@ impl Cluster {
     }
 
     /// Lets time pass, and the other tasks run. Zero only gives them a turn.
-    ///
-    /// ```
-    /// use std::time::Duration;
-    ///
-    /// # include!(concat!(env!("CARGO_MANIFEST_DIR"), "/doc/cluster.rs"))(|cluster| {
-    /// cluster.sleep(Duration::from_secs(60))?;
-    /// assert_eq!(cluster.now(), Duration::from_secs(60));
-    /// # Ok(()) }).unwrap();
-    /// ```
     pub fn sleep(&self, time: Duration) -> ferroce::Result<()> {
         Ok(self.shared.suspend(Some(time), Interest::Nothing)?)
     }
@@ -157,13 +140,6 @@ impl Cluster<RealTime> {
 
 impl<Clock> Cluster<Clock> {
     /// Opens a host's device. All opens of one host share its NIC, and keep the cluster alive.
-    ///
-    /// ```
-    /// # include!(concat!(env!("CARGO_MANIFEST_DIR"), "/doc/cluster.rs"))(|cluster| {
-    /// let gids = cluster.device(1)?.gids(1)?;
-    /// assert!(gids.iter().any(|entry| entry.gid.to_ip() == cluster.address(1)));
-    /// # Ok(()) }).unwrap();
-    /// ```
     pub fn device(&self, host: usize) -> ferroce::Result<Device> {
         self.with_network(|network| network.check_host(host)).map_err(|error| Errno::ENODEV.because(error.0))?;
         let (name, host) = (format!("sim{host}"), VirtualHost { shared: self.shared.clone(), index: host });
@@ -177,21 +153,11 @@ impl<Clock> Cluster<Clock> {
 
     /// The time since the start.
     pub fn now(&self) -> Duration {
-        Duration::from_nanos(self.shared.enter().network.now())
+        self.shared.now()
     }
 
     /// Lends the links and switches, for faults, taps and statistics.
     /// Neither `call` nor a tap's observer may use the cluster or its devices, as the lock is held.
-    ///
-    /// ```
-    /// use ferroce::{ConnectionOptions, Errno};
-    ///
-    /// # include!(concat!(env!("CARGO_MANIFEST_DIR"), "/doc/cluster.rs"))(|cluster| {
-    /// cluster.with_network(|network| network.partition(&[1]))?;
-    /// let options = ConnectionOptions::new().pd(&cluster.device(0)?.alloc_pd()?);
-    /// assert_eq!(options.connect((cluster.address(1), 7471)).unwrap_err().errno(), Errno::ETIMEDOUT);
-    /// # Ok(()) }).unwrap();
-    /// ```
     pub fn with_network<T>(&self, call: impl FnOnce(&mut Network) -> T) -> T {
         call(&mut self.shared.enter().network)
     }

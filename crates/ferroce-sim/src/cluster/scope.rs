@@ -17,15 +17,17 @@ type Panic = Box<dyn Any + Send>;
 ///
 /// ```
 /// use std::time::Duration;
-/// use ferroce_sim::{Cluster, Scope};
+/// use ferroce_sim::{Cluster, LinkSpec, NicSpec, SwitchSpec, Topology};
 ///
-/// # include!(concat!(env!("CARGO_MANIFEST_DIR"), "/doc/cluster.rs"))(|cluster| {
-/// fn nap<'scope>(scope: &Scope<'scope, '_>, cluster: &'scope Cluster, seconds: u64) {
-///     scope.spawn(move || cluster.sleep(Duration::from_secs(seconds)));
-/// }
-/// cluster.scope(|scope| (1..=3).for_each(|seconds| nap(scope, &cluster, seconds)));
-/// assert_eq!(cluster.now(), Duration::from_secs(3));
-/// # Ok(()) }).unwrap();
+/// let star = Topology::star(2, LinkSpec::new(100_000_000_000, Duration::from_micros(1)))?;
+/// let cluster = Cluster::new(&star, &SwitchSpec::default(), &NicSpec::default(), 1)?;
+/// cluster.scope(|scope| {
+///     let short = scope.spawn(|| cluster.sleep(Duration::from_secs(2)));
+///     let long = scope.spawn(|| cluster.sleep(Duration::from_secs(3600)));
+///     short.join().map(|()| long.abort())
+/// })?;
+/// assert_eq!(cluster.now(), Duration::from_secs(2));
+/// # Ok::<(), Box<dyn std::error::Error>>(())
 /// ```
 pub struct Scope<'scope, 'env> {
     threads: &'scope thread::Scope<'scope, 'env>,
@@ -42,21 +44,6 @@ impl fmt::Debug for Scope<'_, '_> {
 }
 
 /// A running task. Dropping this lets it run on.
-///
-/// ```
-/// use std::time::Duration;
-/// use ferroce_sim::Task;
-///
-/// # include!(concat!(env!("CARGO_MANIFEST_DIR"), "/doc/cluster.rs"))(|cluster| {
-/// cluster.scope(|scope| {
-///     let task: Task<'_, _> = scope.spawn(|| cluster.sleep(Duration::from_secs(1)));
-///     assert!(!task.is_finished());
-///     cluster.sleep(Duration::from_secs(2))?;
-///     assert!(task.is_finished());
-///     task.join()
-/// })?;
-/// # Ok(()) }).unwrap();
-/// ```
 pub struct Task<'scope, T> {
     shared: &'scope Shared,
     id: usize,
@@ -74,18 +61,6 @@ impl Cluster {
     ///
     /// A task must wait only on this cluster and its devices. One that blocks on a channel or a lock that another
     /// task holds keeps the turn, and hangs. If a task or `body` panics, the others unwind and the panic goes on.
-    ///
-    /// ```
-    /// use std::time::Duration;
-    ///
-    /// # include!(concat!(env!("CARGO_MANIFEST_DIR"), "/doc/cluster.rs"))(|cluster| {
-    /// cluster.scope(|scope| {
-    ///     scope.spawn(|| cluster.sleep(Duration::from_secs(2)));
-    ///     scope.spawn(|| cluster.sleep(Duration::from_secs(3)));
-    /// });
-    /// assert_eq!(cluster.now(), Duration::from_secs(3)); // they slept side by side
-    /// # Ok(()) }).unwrap();
-    /// ```
     ///
     /// # Panics
     /// If the caller neither made the cluster nor is one of its tasks.
@@ -113,14 +88,6 @@ impl Cluster {
 
 impl<'scope> Scope<'scope, '_> {
     /// Adds a task, which first runs when the caller waits.
-    ///
-    /// ```
-    /// # include!(concat!(env!("CARGO_MANIFEST_DIR"), "/doc/cluster.rs"))(|cluster| {
-    /// let mut ran = false;
-    /// cluster.scope(|scope| _ = scope.spawn(|| ran = true));
-    /// assert!(ran);
-    /// # Ok(()) }).unwrap();
-    /// ```
     pub fn spawn<T: Send + 'scope>(&self, work: impl FnOnce() -> T + Send + 'scope) -> Task<'scope, T> {
         let (shared, owner, panics, (sender, result)) = (self.shared, self.owner, self.panics.clone(), channel());
         // The lock keeps the thread back until it has its place.
@@ -137,7 +104,7 @@ impl<'scope> Scope<'scope, '_> {
             }
             world.tasks.tasks[id].ended = true;
             world.tasks.wake(Interest::End(id));
-            pass_turn(&mut world);
+            drop(pass_turn(shared, world));
         });
         world.tasks.add(owner);
         world.tasks.tasks[id].thread = Some(thread.thread().id());
@@ -148,13 +115,6 @@ impl<'scope> Scope<'scope, '_> {
 
 impl<T> Task<'_, T> {
     /// Waits for the task to end, and returns its result.
-    ///
-    /// ```
-    /// # include!(concat!(env!("CARGO_MANIFEST_DIR"), "/doc/cluster.rs"))(|cluster| {
-    /// let answer = cluster.scope(|scope| scope.spawn(|| 6 * 7).join());
-    /// assert_eq!(answer, 42);
-    /// # Ok(()) }).unwrap();
-    /// ```
     pub fn join(self) -> T {
         await_end(self.shared, self.id);
         // It has none only if the whole scope is unwinding.
@@ -163,18 +123,6 @@ impl<T> Task<'_, T> {
 
     /// Has the task unwind from its present or next wait, as a process that is killed, and waits for that.
     /// What it owns is dropped, so its peers are told, unless a partition comes first.
-    ///
-    /// ```
-    /// use std::time::Duration;
-    ///
-    /// # include!(concat!(env!("CARGO_MANIFEST_DIR"), "/doc/cluster.rs"))(|cluster| {
-    /// cluster.scope(|scope| {
-    ///     let task = scope.spawn(|| cluster.sleep(Duration::from_secs(3600)));
-    ///     cluster.sleep(Duration::from_secs(1)).map(|()| task.abort())
-    /// })?;
-    /// assert_eq!(cluster.now(), Duration::from_secs(1));
-    /// # Ok(()) }).unwrap();
-    /// ```
     pub fn abort(self) {
         self.shared.enter().tasks.abort(self.id);
         await_end(self.shared, self.id);
@@ -190,6 +138,6 @@ fn await_end(shared: &Shared, id: usize) {
     let mut world = shared.enter();
     let caller = world.tasks.current().unwrap_or_else(|error| panic!("{}", error.reason()));
     while !world.tasks.tasks[id].ended {
-        world = yield_turn(world, caller, u64::MAX, Interest::End(id));
+        world = yield_turn(shared, world, caller, u64::MAX, Interest::End(id));
     }
 }

@@ -23,6 +23,10 @@ pub(super) enum Interest {
     Activity(usize),
     /// A task has ended.
     End(usize),
+    /// A task's own waker has been woken.
+    Unpark(usize),
+    /// Any wakers have run.
+    Wakers,
 }
 
 #[derive(Default)]
@@ -37,6 +41,8 @@ pub(super) struct Task {
     /// Whether it is to unwind at its next wait.
     pub(super) aborted: bool,
     pub(super) ended: bool,
+    /// Whether its waker has been woken since it last parked.
+    pub(super) unparked: bool,
     empty_polls: u32,
     spinning_since: Option<u64>,
 }

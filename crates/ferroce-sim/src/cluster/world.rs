@@ -17,6 +17,7 @@ use ferroce_provider::{Errno, Mtu};
 use rustc_hash::FxHashMap;
 
 use super::tasks::{Interest, Tasks};
+use super::watchers::Watchers;
 use crate::network::frame::Family;
 use crate::network::{Call, Network};
 use crate::nic::{Nic, Ram, SLOT};
@@ -49,6 +50,7 @@ pub(super) struct World {
     pub(super) network: Network,
     pub(super) hosts: Vec<Host>,
     pub(super) tasks: Tasks,
+    pub(super) watchers: Watchers,
     /// Why the fabric has stopped for good. Every wait then fails with it.
     failure: Option<ferroce_provider::Error>,
     /// The descriptors that somebody may sleep on, each with its owner.
@@ -75,7 +77,8 @@ impl World {
             Ok(Host { nic, cm, port, mailboxes: Mailboxes::default(), rng })
         };
         let hosts = (0..network.hosts()).map(host).collect::<Result<_, Error>>()?;
-        Ok(Self { network, hosts, tasks: Tasks::new(), failure: None, watched: FxHashMap::default() })
+        let (tasks, watchers) = (Tasks::new(), Watchers::default());
+        Ok(Self { network, hosts, tasks, watchers, failure: None, watched: FxHashMap::default() })
     }
 
     /// Lets one host see to what happens next. False if nothing does up to `limit`, which is then the time.
@@ -93,7 +96,10 @@ impl World {
 
     /// Controllers and taps are the user's code, and run on whichever thread passes the time. A panic there must not
     /// take that thread's turn with it, so it stops the fabric as a deadlock does.
-    fn guard<T>(&mut self, run: impl FnOnce(&mut Self) -> Result<T, Deadlock>) -> ferroce_provider::Result<T> {
+    pub(super) fn guard<T>(
+        &mut self,
+        run: impl FnOnce(&mut Self) -> Result<T, Deadlock>,
+    ) -> ferroce_provider::Result<T> {
         self.check()?;
         let failure = match catch_unwind(AssertUnwindSafe(|| run(self))) {
             Ok(Ok(outcome)) => return Ok(outcome),
@@ -161,6 +167,7 @@ impl World {
         let Host { nic, cm, mailboxes, .. } = &mut self.hosts[index];
         nic.drive(&mut self.network, |_, _| {});
         let mut news = nic.send_at_once(&mut self.network, |_, wire| cm.flush(wire));
+        news |= cm.take_news();
         nic.wake_by(&mut self.network, cm.poll_timeout());
         while let Some(event) = nic.engine.poll_event() {
             mailboxes.deliver(event);
@@ -168,6 +175,7 @@ impl World {
         }
         if news {
             self.tasks.wake(Interest::Events(index));
+            self.watchers.fire(index);
         }
     }
 }

@@ -1,5 +1,7 @@
 //! Programs on the fabric, through the ordinary API. The conformance suite covers the verbs themselves.
 
+#[cfg(feature = "tokio")]
+mod futures;
 mod replication;
 mod tasks;
 

@@ -52,7 +52,7 @@ fn an_aborted_server_disconnects_its_client() -> Result<()> {
     let mut listener = on(&cluster, 1)?.listen("0.0.0.0:7471")?;
     cluster.scope(|scope| {
         let server = scope.spawn(|| listener.accept()?.recv().map(drop));
-        let mut client = on(&cluster, 0)?.connect((cluster.address(1), 7471))?;
+        let client = on(&cluster, 0)?.connect((cluster.address(1), 7471))?;
         assert!(!server.is_finished());
         server.abort();
         assert!(client.recv()?.is_none() && cluster.now() < Duration::from_micros(20), "{:?}", cluster.now());

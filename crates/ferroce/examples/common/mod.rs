@@ -43,7 +43,7 @@ pub(crate) fn serve(
 
 /// Serves a client that only needs the device: waits until it leaves.
 #[allow(dead_code, reason = "the echo server has more to do")]
-pub(crate) fn stand_by(mut connection: Connection) -> Result {
+pub(crate) fn stand_by(connection: Connection) -> Result {
     ensure(connection.recv()?.is_none(), "a client sent a message")?;
     println!("served {}", connection.peer_addr());
     Ok(())

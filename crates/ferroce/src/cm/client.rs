@@ -2,39 +2,24 @@
 
 use std::net::{SocketAddr, ToSocketAddrs};
 
-use super::connection::Parts;
-use super::id::Id;
+use super::id::{Events, Id};
 use super::link::State;
-use super::{check_device, check_private_data, resolve};
+use super::queue::Parts;
+use super::route::{check_device, reachable};
+use super::{check_private_data, resolve};
 use crate::raw::cm::{CmEvent, CmEventKind, CmRoute, ConnParam, PortSpace};
 use crate::waiting::{Deadline, Mode, block_on};
-use crate::{Connection, ConnectionOptions, Destination, Device, Errno, Error, Link, QpOptions, RcQp, Rejection};
+use crate::{Connection, ConnectionOptions, Destination, Errno, Error, Link, QpOptions, RcQp, Rejection};
 use crate::{QpState, Result, UdQp};
 
 /// Connects to a [`Listener`](crate::Listener), or to any program that uses librdmacm, with default
 /// [options](ConnectionOptions). The peer's addresses are tried in turn.
-///
-/// ```
-/// # include!(concat!(env!("CARGO_MANIFEST_DIR"), "/doc/server.rs"))(|address, pd, timeout| {
-/// let mut connection = ferroce::connect(address)?; // such as "10.0.0.2:7471"
-/// connection.send(b"ping")?;
-/// let reply = connection.recv()?.expect("the server echoes before it disconnects");
-/// assert_eq!(reply.data(), b"ping");
-/// # Ok(()) }).unwrap();
-/// ```
+#[doc(alias = "rdma_connect")]
 pub fn connect(address: impl ToSocketAddrs) -> Result<Connection> {
     ConnectionOptions::new().connect(address)
 }
 
 /// As [`connect`]. Dropping the future withdraws the request. The runtime needs its I/O and time drivers.
-///
-/// ```
-/// # include!(concat!(env!("CARGO_MANIFEST_DIR"), "/doc/server.rs"))(|address, pd, timeout| {
-/// # tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(async {
-/// let connection = ferroce::connect_async(address).await?;
-/// assert_eq!(connection.peer_addr(), address);
-/// # Ok(()) }) }).unwrap();
-/// ```
 #[cfg(feature = "tokio")]
 pub async fn connect_async(address: impl tokio::net::ToSocketAddrs) -> Result<Connection> {
     ConnectionOptions::new().connect_async(address).await
@@ -65,30 +50,11 @@ macro_rules! first_success {
 
 impl ConnectionOptions {
     /// As [`connect`], with these options. A refusal is an error with a [`rejection`](Error::rejection).
-    ///
-    /// ```
-    /// use ferroce::ConnectionOptions;
-    ///
-    /// # include!(concat!(env!("CARGO_MANIFEST_DIR"), "/doc/server.rs"))(|address, pd, timeout| {
-    /// let connection = ConnectionOptions::new().private_data(b"hello").connect(address)?;
-    /// assert!(connection.private_data().starts_with(b"welcome"));
-    /// # Ok(()) }).unwrap();
-    /// ```
     pub fn connect(&self, address: impl ToSocketAddrs) -> Result<Connection> {
         first_success!(peer in resolve(address)? => block_on(self.connect_to(peer, Mode::Blocking)))
     }
 
     /// As [`connect_async`], with these options.
-    ///
-    /// ```
-    /// use ferroce::ConnectionOptions;
-    ///
-    /// # include!(concat!(env!("CARGO_MANIFEST_DIR"), "/doc/server.rs"))(|address, pd, timeout| {
-    /// # tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(async {
-    /// let connection = ConnectionOptions::new().private_data(b"hello").connect_async(address).await?;
-    /// assert!(connection.private_data().starts_with(b"welcome"));
-    /// # Ok(()) }) }).unwrap();
-    /// ```
     #[cfg(feature = "tokio")]
     pub async fn connect_async(&self, address: impl tokio::net::ToSocketAddrs) -> Result<Connection> {
         let addresses = super::addresses(tokio::net::lookup_host(address).await)?;
@@ -100,36 +66,11 @@ impl ConnectionOptions {
     ///
     /// The QP's [`rnr_retry`](QpOptions::rnr_retry) goes to the server's QP, and it gets the server's in turn. Both get
     /// its [`retry_count`](QpOptions::retry_count).
-    ///
-    /// ```
-    /// use ferroce::{ConnectionOptions, QpOptions};
-    ///
-    /// # include!(concat!(env!("CARGO_MANIFEST_DIR"), "/doc/server.rs"))(|address, pd, timeout| {
-    /// let (sends, mut receives) = (pd.device().create_cq(128)?, pd.device().create_cq(128)?);
-    /// let mut qp = pd.rc_qp(&sends, &QpOptions::new().recv_cq(&receives))?;
-    /// qp.recv(pd.alloc(4096)?, 1)?;
-    /// let link = ConnectionOptions::new().connect_qp(&mut qp, address)?; // keep it: dropping it disconnects
-    /// qp.send(pd.alloc_from(b"echo")?, 2)?;
-    /// assert_eq!(receives.wait(timeout)?.data(), b"echo");
-    /// # Ok(()) }).unwrap();
-    /// ```
     pub fn connect_qp(&self, qp: &mut RcQp, address: impl ToSocketAddrs) -> Result<Link> {
         first_success!(peer in resolve(address)?, with qp => block_on(self.link_to(qp, peer, Mode::Blocking)))
     }
 
     /// As [`connect_qp`](Self::connect_qp). Dropping the future withdraws the request, and leaves the QP unconnected.
-    ///
-    /// ```
-    /// use ferroce::{ConnectionOptions, QpOptions, QpState};
-    ///
-    /// # include!(concat!(env!("CARGO_MANIFEST_DIR"), "/doc/server.rs"))(|address, pd, timeout| {
-    /// # tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(async {
-    /// let cq = pd.device().create_cq(256)?;
-    /// let mut qp = pd.rc_qp(&cq, &QpOptions::new())?;
-    /// let link = ConnectionOptions::new().connect_qp_async(&mut qp, address).await?;
-    /// assert_eq!((link.peer_addr(), qp.state()?), (address, QpState::Rts));
-    /// # Ok(()) }) }).unwrap();
-    /// ```
     #[cfg(feature = "tokio")]
     pub async fn connect_qp_async(&self, qp: &mut RcQp, address: impl tokio::net::ToSocketAddrs) -> Result<Link> {
         let addresses = super::addresses(tokio::net::lookup_host(address).await)?;
@@ -137,21 +78,6 @@ impl ConnectionOptions {
     }
 
     /// Asks a [datagram listener](Self::listen_datagram) for its QP. Returns the way there and its private data.
-    ///
-    /// ```
-    /// use std::thread;
-    /// use ferroce::ConnectionOptions;
-    ///
-    /// # include!(concat!(env!("CARGO_MANIFEST_DIR"), "/doc/ud.rs"))(|pd, qp, cq, peer, peer_cq, timeout| {
-    /// let mut listener = ConnectionOptions::new().listen_datagram("127.0.0.1:7471")?;
-    /// let (destination, private_data) = thread::scope(|scope| {
-    ///     scope.spawn(|| listener.request(timeout)?.accept_datagram(&peer, b"welcome"));
-    ///     ConnectionOptions::new().look_up(&qp, "127.0.0.1:7471")
-    /// })?;
-    /// assert_eq!(destination.qp_num, peer.qp_num());
-    /// assert!(private_data.starts_with(b"welcome"));
-    /// # Ok(()) }).unwrap();
-    /// ```
     pub fn look_up(&self, qp: &UdQp, address: impl ToSocketAddrs) -> Result<(Destination, Vec<u8>)> {
         check_private_data(&self.private_data, 180)?;
         first_success!(peer in resolve(address)? => block_on(self.look_up_at(qp, peer)))
@@ -160,21 +86,23 @@ impl ConnectionOptions {
     async fn connect_to(&self, peer: SocketAddr, mode: Mode) -> Result<Connection> {
         check_private_data(&self.private_data, 56)?;
         let device = self.device()?;
-        let (attempt, route) = self.route_to(&device, PortSpace::Tcp, &self.qp, peer, mode).await?;
+        let (attempt, route) = self.route_to(Events::shared(&device)?, PortSpace::Tcp, &self.qp, peer, mode).await?;
         let mut parts = Parts::new(&self.domain(&device, &route)?, self, &route)?;
         let link = attempt.connect(&mut parts.qp, &self.private_data, &route).await?;
-        Ok(Connection::new(parts, link))
+        Ok(Connection::new(parts, link, self))
     }
 
     async fn link_to(&self, qp: &mut RcQp, peer: SocketAddr, mode: Mode) -> Result<Link> {
         check_private_data(&self.private_data, 56)?;
-        let (attempt, route) = self.route_to(qp.pd().device(), PortSpace::Tcp, qp.options(), peer, mode).await?;
+        let events = Events::own(qp.pd().device())?;
+        let (attempt, route) = self.route_to(events, PortSpace::Tcp, qp.options(), peer, mode).await?;
         check_device(qp.pd().device(), &route)?;
         attempt.connect(qp, &self.private_data, &route).await
     }
 
     async fn look_up_at(&self, qp: &UdQp, peer: SocketAddr) -> Result<(Destination, Vec<u8>)> {
-        let (attempt, route) = self.route_to(qp.pd().device(), PortSpace::Udp, &self.qp, peer, Mode::Blocking).await?;
+        let events = Events::own(qp.pd().device())?;
+        let (mut attempt, route) = self.route_to(events, PortSpace::Udp, &self.qp, peer, Mode::Blocking).await?;
         check_device(qp.pd().device(), &route)?;
         let mut request = ConnParam::default();
         (request.private_data, request.qp_num) = (self.private_data.clone(), qp.qp_num());
@@ -186,21 +114,24 @@ impl ConnectionOptions {
 
     async fn route_to(
         &self,
-        device: &Device,
+        events: Events,
         space: PortSpace,
         options: &QpOptions,
         peer: SocketAddr,
         mode: Mode,
     ) -> Result<(Attempt, CmRoute)> {
-        let deadline = Deadline::after(device.as_raw(), Some(self.timeout));
-        let attempt = Attempt { id: Id::new(device, space, options)?, space, peer, mode, deadline };
-        let (cm, id) = (attempt.id.cm(), attempt.id.handle);
+        let id = Id::new(events, space, options)?;
         let local = self.local_addr.or(options.address.map(|address| SocketAddr::new(address, 0)));
-        cm.resolve_addr(id, local, peer, self.timeout)?;
+        let local = local.map(|local| reachable(id.device(), local)).transpose()?;
+        id.cm().resolve_addr(id.handle, local, reachable(id.device(), peer)?, self.timeout)?;
+        let mut attempt = Attempt { deadline: id.deadline(Some(self.timeout)), id, space, peer, mode };
         attempt.expect(CmEventKind::AddrResolved).await?;
-        cm.resolve_route(id, self.timeout)?;
+        attempt.id.cm().resolve_route(attempt.id.handle, self.timeout)?;
         attempt.expect(CmEventKind::RouteResolved).await?;
-        let route = attempt.id.route()?;
+        let mut route = attempt.id.route()?;
+        if peer.ip().is_loopback() {
+            route.peer = Some(peer);
+        }
         Ok((attempt, route))
     }
 }
@@ -215,7 +146,7 @@ struct Attempt {
 }
 
 impl Attempt {
-    async fn connect(self, qp: &mut RcQp, private_data: &[u8], route: &CmRoute) -> Result<Link> {
+    async fn connect(mut self, qp: &mut RcQp, private_data: &[u8], route: &CmRoute) -> Result<Link> {
         let offer = qp.offer(private_data, None)?;
         self.id.cm().connect(self.id.handle, &offer)?;
         let reply = self.expect(CmEventKind::ConnectResponse).await?;
@@ -231,11 +162,10 @@ impl Attempt {
 
     /// What has ended the handshake, if anything has. The manager's calls say only that they come too late.
     fn ending(&self) -> Option<Error> {
-        let mut events = std::iter::from_fn(|| self.id.try_event().ok()?);
-        events.find(|event| event.kind != CmEventKind::AddrChange).map(|event| self.failure(event))
+        self.id.events_so_far().find(|event| event.kind != CmEventKind::AddrChange).map(|event| self.failure(event))
     }
 
-    async fn expect(&self, kind: CmEventKind) -> Result<CmEvent> {
+    async fn expect(&mut self, kind: CmEventKind) -> Result<CmEvent> {
         loop {
             match self.id.event(self.mode, &self.deadline).await? {
                 Some(event) if event.kind == kind => return Ok(event),
@@ -264,6 +194,7 @@ impl Attempt {
             (CmEventKind::AddrError | CmEventKind::RouteError, _) => {
                 return self.error(errno(Errno::EHOSTUNREACH), &format!("there is no route{hint}"));
             }
+            (CmEventKind::DeviceRemoval, _) => return crate::raw::Error::device_lost().into(),
             (CmEventKind::Unreachable, _) => {
                 return self
                     .error(errno(Errno::ETIMEDOUT), "no RDMA device answers there, or UDP port 4791 is blocked");

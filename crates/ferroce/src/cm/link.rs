@@ -2,6 +2,7 @@
 
 use std::net::SocketAddr;
 use std::os::fd::RawFd;
+use std::task::Waker;
 use std::time::Duration;
 
 use super::id::Id;
@@ -26,25 +27,30 @@ pub(super) enum State {
 /// Dropping it disconnects. The end of a link does not touch the QP: [`fail`](crate::Qp::fail) or drop that.
 ///
 /// ```
-/// use ferroce::{ConnectionOptions, QpOptions};
+/// use ferroce::{ConnectionOptions, Device, QpOptions};
 ///
-/// # include!(concat!(env!("CARGO_MANIFEST_DIR"), "/doc/server.rs"))(|address, pd, timeout| {
-/// let cq = pd.device().create_cq(256)?;
+/// let device = Device::builder().device("soft").free_port().open()?;
+/// let (pd, mut cq) = (device.alloc_pd()?, device.create_cq(256)?); // which many clients may share
+/// let options = ConnectionOptions::new().pd(&pd);
+/// let mut listener = options.listen("127.0.0.1:0")?;
+/// let address = listener.local_addr();
+/// std::thread::spawn(move || options.connect(address)?.send(b"ping"));
+///
 /// let mut qp = pd.rc_qp(&cq, &QpOptions::new())?;
-/// let mut link = ConnectionOptions::new().connect_qp(&mut qp, address)?;
-/// assert_eq!(link.peer_addr(), address);
-/// assert_ne!(link.local_addr(), address);
-/// assert!(link.private_data().starts_with(b"welcome"));
-///
-/// link.disconnect();
-/// link.wait_closed(timeout)?;
-/// # Ok(()) }).unwrap();
+/// qp.recv(pd.alloc(4096)?, 1)?;
+/// let mut link = listener.request(None)?.accept_qp(&mut qp, &[])?;
+/// assert_eq!(cq.wait(None)?.data(), b"ping");
+/// link.wait_closed(None)?;
+/// # Ok::<(), Box<dyn std::error::Error>>(())
 /// ```
+#[doc(alias = "rdma_cm_id")]
 pub struct Link {
     id: Id,
     pub(super) state: State,
     /// Whether it ended because the connection manager gave up waiting for the peer.
     unanswered: bool,
+    /// Whether it ended because its device was reset or removed.
+    pub(super) is_lost: bool,
     local: SocketAddr,
     peer: SocketAddr,
     private_data: Vec<u8>,
@@ -60,7 +66,7 @@ pub(super) fn ends(route: &CmRoute) -> Result<(SocketAddr, SocketAddr)> {
 impl Link {
     pub(super) fn new(id: Id, state: State, route: &CmRoute, private_data: Vec<u8>) -> Result<Self> {
         let (local, peer) = ends(route)?;
-        Ok(Self { id, state, unanswered: false, local, peer, private_data })
+        Ok(Self { id, state, unanswered: false, is_lost: false, local, peer, private_data })
     }
 
     /// Our address.
@@ -79,16 +85,14 @@ impl Link {
     }
 
     /// Whether the connection has ended, from either side or by the peer's death. It does not block.
-    ///
-    /// ```
-    /// # include!(concat!(env!("CARGO_MANIFEST_DIR"), "/doc/link.rs"))(|mut link, mut peer, timeout| {
-    /// assert!(!link.is_closed()?);
-    /// link.disconnect();
-    /// assert!(link.is_closed()?);
-    /// # Ok(()) }).unwrap();
-    /// ```
     pub fn is_closed(&mut self) -> Result<bool> {
-        while let Some(event) = self.id.try_event()? {
+        self.take_events(None)
+    }
+
+    /// As [`is_closed`](Self::is_closed). If the link is a connection's, `waker` is woken at each event from now on.
+    pub(super) fn take_events(&mut self, waker: Option<&Waker>) -> Result<bool> {
+        let lose = |state: &mut State, is_lost: &mut bool| (*state, *is_lost) = (State::Closed, true);
+        while let Some(event) = self.id.try_event(waker).inspect_err(|_| lose(&mut self.state, &mut self.is_lost))? {
             self.handle(&event);
         }
         Ok(self.state >= State::Closing)
@@ -96,47 +100,17 @@ impl Link {
 
     /// Waits until the client is ready too, so that a server that speaks first need not retransmit.
     /// Fails with `ECONNRESET` if the connection has ended, or `ETIMEDOUT`.
-    ///
-    /// ```
-    /// use ferroce::QpOptions;
-    ///
-    /// # include!(concat!(env!("CARGO_MANIFEST_DIR"), "/doc/client.rs"))(|mut listener, pd, timeout| {
-    /// let cq = pd.device().create_cq(256)?;
-    /// let mut qp = pd.rc_qp(&cq, &QpOptions::new())?;
-    /// let mut link = listener.request(timeout)?.accept_qp(&mut qp, &[])?;
-    /// link.wait_established(timeout)?;
-    /// qp.send(pd.alloc_from(b"the server speaks first")?, 1)?;
-    /// assert!(!link.is_closed()?);
-    /// # Ok(()) }).unwrap();
-    /// ```
     pub fn wait_established(&mut self, timeout: impl Into<Option<Duration>>) -> Result<()> {
         block_on(self.until(State::Established, Mode::Blocking, timeout.into()))
     }
 
     /// Waits until the peer disconnects, or answers our [`disconnect`](Self::disconnect). Fails with `ETIMEDOUT`
     /// after `timeout`, or once the connection manager has given up on an answer. `None` sets no limit of its own.
-    ///
-    /// ```
-    /// # include!(concat!(env!("CARGO_MANIFEST_DIR"), "/doc/link.rs"))(|mut link, mut peer, timeout| {
-    /// drop(peer);
-    /// link.wait_closed(timeout)?;
-    /// assert!(link.is_closed()?);
-    /// # Ok(()) }).unwrap();
-    /// ```
     pub fn wait_closed(&mut self, timeout: impl Into<Option<Duration>>) -> Result<()> {
         block_on(self.until(State::Closed, Mode::Blocking, timeout.into()))
     }
 
     /// As [`wait_closed`](Self::wait_closed). Dropping the future loses nothing.
-    ///
-    /// ```
-    /// # include!(concat!(env!("CARGO_MANIFEST_DIR"), "/doc/link.rs"))(|mut link, mut peer, timeout| {
-    /// # tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(async {
-    /// drop(peer);
-    /// link.wait_closed_async().await?;
-    /// assert!(link.is_closed()?);
-    /// # Ok(()) }) }).unwrap();
-    /// ```
     #[cfg(feature = "tokio")]
     pub async fn wait_closed_async(&mut self) -> Result<()> {
         self.until(State::Closed, Mode::Tokio, None).await
@@ -144,14 +118,7 @@ impl Link {
 
     /// Ends the connection and tells the peer. If the network loses that message, it is sent again only while the
     /// link exists, so call [`wait_closed`](Self::wait_closed) next unless the peer has a timeout of its own.
-    ///
-    /// ```
-    /// # include!(concat!(env!("CARGO_MANIFEST_DIR"), "/doc/link.rs"))(|mut link, mut peer, timeout| {
-    /// link.disconnect();
-    /// assert!(peer.recv()?.is_none()); // the peer hears, and answers
-    /// link.wait_closed(timeout)?;
-    /// # Ok(()) }).unwrap();
-    /// ```
+    #[doc(alias = "rdma_disconnect")]
     pub fn disconnect(&mut self) {
         // Until the handshake has ended, the manager would do nothing.
         self.assume_established();
@@ -174,13 +141,17 @@ impl Link {
             };
             self.handle(&event);
         }
-        if self.unanswered {
-            return Err(Error::new(
-                Errno::ETIMEDOUT,
-                format!("{} never answered, and may not know of the end", self.peer),
-            ));
-        }
-        Ok(())
+        self.ending().unwrap_or(Ok(()))
+    }
+
+    /// Whether the peer knows of the end, once the link has closed.
+    pub(super) fn ending(&self) -> Option<Result<()>> {
+        let unanswered = || format!("{} never answered, and may not know of the end", self.peer);
+        (self.state == State::Closed).then(|| match (self.is_lost, self.unanswered) {
+            (true, _) => Err(self.closed()),
+            (_, true) => Err(Error::new(Errno::ETIMEDOUT, unanswered())),
+            _ => Ok(()),
+        })
     }
 
     fn handle(&mut self, event: &CmEvent) {
@@ -192,6 +163,7 @@ impl Link {
                 self.disconnect();
                 self.state = State::Closed;
                 self.unanswered |= event.status == -Errno::ETIMEDOUT.0;
+                self.is_lost |= event.kind == DeviceRemoval;
             }
             _ => {}
         }
@@ -207,6 +179,9 @@ impl Link {
     }
 
     pub(super) fn closed(&self) -> Error {
+        if self.is_lost {
+            return crate::raw::Error::device_lost().into();
+        }
         Error::new(Errno::ECONNRESET, format!("the connection to {} has ended", self.peer))
     }
 

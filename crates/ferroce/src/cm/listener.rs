@@ -4,36 +4,41 @@ use std::net::{SocketAddr, ToSocketAddrs};
 use std::os::fd::RawFd;
 use std::time::Duration;
 
-use super::connection::Parts;
-use super::id::Id;
+use super::id::{Events, Id};
 use super::link::{State, ends};
-use super::{check_device, check_private_data, resolve};
+use super::queue::Parts;
+use super::route::check_device;
+use super::{check_private_data, resolve};
 use crate::raw::cm::{CmEventKind, CmRoute, ConnParam, PortSpace};
 use crate::waiting::{Deadline, Mode, block_on, mio_source};
-use crate::{Connection, ConnectionOptions, Errno, Error, Link, Pd, RcQp, Result, UdQp};
+use crate::{Connection, ConnectionOptions, Errno, Error, ErrorKind, Link, Pd, RcQp, Result, UdQp};
 
 const WITHDRAWN: Errno = Errno::ECONNRESET;
 
 /// Waits for connections on an IP address and port. RDMA has its own ports, apart from TCP's and UDP's.
 ///
 /// ```
-/// use std::thread;
-/// use ferroce::Listener;
+/// use ferroce::{ConnectionOptions, Device, Rejection};
 ///
-/// # include!(concat!(env!("CARGO_MANIFEST_DIR"), "/doc/env.rs"));
-/// let mut listener = Listener::bind("127.0.0.1:7471")?; // "0.0.0.0:7471" for every address
+/// let pd = Device::builder().device("soft").free_port().open()?.alloc_pd()?;
+/// let options = ConnectionOptions::new().pd(&pd); // `Listener::bind` and `connect` use the default device
+/// let mut listener = options.listen("127.0.0.1:0")?;
 /// let address = listener.local_addr();
-/// let server = thread::spawn(move || -> ferroce::Result<()> {
-///     let mut connection = listener.accept()?;
-///     while let Some(message) = connection.recv()? {
-///         connection.send(&message.data().to_ascii_uppercase())?;
+/// std::thread::spawn(move || -> ferroce::Result<()> {
+///     loop {
+///         let incoming = listener.request(None)?;
+///         if incoming.private_data().starts_with(b"v2") {
+///             incoming.accept(&[])?.send(b"welcome")?;
+///         } else {
+///             incoming.reject(b"too old")?;
+///         }
 ///     }
-///     Ok(())
 /// });
 ///
-/// let mut client = ferroce::connect(address)?;
-/// client.send(b"hello")?;
-/// assert_eq!(client.recv()?.expect("an answer").data(), b"HELLO");
+/// let refusal = options.connect(address).unwrap_err();
+/// assert_eq!(refusal.rejection().map(|rejection| rejection.reason), Some(Rejection::BY_PROGRAM));
+/// let connection = options.private_data(b"v2").connect(address)?;
+/// assert_eq!(connection.recv()?.expect("a message").data(), b"welcome");
 /// # Ok::<(), Box<dyn std::error::Error>>(())
 /// ```
 pub struct Listener {
@@ -41,6 +46,8 @@ pub struct Listener {
     space: PortSpace,
     local: SocketAddr,
     options: ConnectionOptions,
+    /// Whether the device of its address was reset or removed.
+    is_lost: bool,
 }
 
 crate::debug_as!(Listener, |listener| { local: listener.local });
@@ -48,17 +55,6 @@ crate::debug_as!(Listener, |listener| { local: listener.local });
 impl ConnectionOptions {
     /// As [`Listener::bind`], with these options. With a [`pd`](Self::pd), requests that arrive through another
     /// device than that domain's are refused.
-    ///
-    /// ```
-    /// use std::thread;
-    /// use ferroce::ConnectionOptions;
-    ///
-    /// # include!(concat!(env!("CARGO_MANIFEST_DIR"), "/doc/env.rs"));
-    /// let mut listener = ConnectionOptions::new().private_data(b"v2").listen("127.0.0.1:7471")?;
-    /// let server = thread::spawn(move || listener.accept());
-    /// assert!(ferroce::connect("127.0.0.1:7471")?.private_data().starts_with(b"v2"));
-    /// # Ok::<(), Box<dyn std::error::Error>>(())
-    /// ```
     pub fn listen(&self, address: impl ToSocketAddrs) -> Result<Listener> {
         check_private_data(&self.private_data, 196)?;
         self.listen_in(PortSpace::Tcp, address)
@@ -66,20 +62,6 @@ impl ConnectionOptions {
 
     /// Listens for [look-ups](Self::look_up) of a datagram service. Answer each [`request`](Listener::request) with
     /// [`Incoming::accept_datagram`].
-    ///
-    /// ```
-    /// use std::thread;
-    /// use ferroce::ConnectionOptions;
-    ///
-    /// # include!(concat!(env!("CARGO_MANIFEST_DIR"), "/doc/ud.rs"))(|pd, qp, cq, peer, peer_cq, timeout| {
-    /// let mut listener = ConnectionOptions::new().listen_datagram("127.0.0.1:7471")?;
-    /// let (destination, _) = thread::scope(|scope| {
-    ///     scope.spawn(|| listener.request(timeout)?.accept_datagram(&qp, &[]));
-    ///     ConnectionOptions::new().look_up(&peer, "127.0.0.1:7471")
-    /// })?;
-    /// assert_eq!(destination.qp_num, qp.qp_num());
-    /// # Ok(()) }).unwrap();
-    /// ```
     pub fn listen_datagram(&self, address: impl ToSocketAddrs) -> Result<Listener> {
         self.listen_in(PortSpace::Udp, address)
     }
@@ -87,12 +69,12 @@ impl ConnectionOptions {
     fn listen_in(&self, space: PortSpace, address: impl ToSocketAddrs) -> Result<Listener> {
         let (addresses, device) = (resolve(address)?, self.device()?);
         let bind = |&address: &SocketAddr| {
-            let id = Id::new(&device, space, &self.qp)?;
+            let id = Id::new(Events::own(&device)?, space, &self.qp)?;
             id.cm().bind(id.handle, address)?;
             let route = id.route()?;
             self.pd.iter().try_for_each(|pd| check_device(pd.device(), &route))?;
             id.cm().listen(id.handle, self.backlog)?;
-            Ok(Listener { id, space, local: route.local.unwrap_or(address), options: self.clone() })
+            Ok(Listener { id, space, local: route.local.unwrap_or(address), options: self.clone(), is_lost: false })
         };
         addresses[1..].iter().fold(bind(&addresses[0]), |bound, address| bound.or_else(|_| bind(address)))
     }
@@ -101,16 +83,7 @@ impl ConnectionOptions {
 impl Listener {
     /// Listens on the first of the addresses that can be bound, with default [options](ConnectionOptions).
     /// Port 0 picks a free one.
-    ///
-    /// ```
-    /// use ferroce::{Errno, Listener};
-    ///
-    /// # include!(concat!(env!("CARGO_MANIFEST_DIR"), "/doc/env.rs"));
-    /// let listener = Listener::bind("127.0.0.1:0")?;
-    /// assert_ne!(listener.local_addr().port(), 0);
-    /// assert_eq!(Listener::bind(listener.local_addr()).unwrap_err().errno(), Errno::EADDRINUSE);
-    /// # Ok::<(), Box<dyn std::error::Error>>(())
-    /// ```
+    #[doc(alias("rdma_bind_addr", "rdma_listen"))]
     pub fn bind(address: impl ToSocketAddrs) -> Result<Self> {
         ConnectionOptions::new().listen(address)
     }
@@ -121,56 +94,23 @@ impl Listener {
     }
 
     /// Waits for a client and accepts it. A client that gives up meanwhile yields a connection that has ended, or none.
-    ///
-    /// ```
-    /// # include!(concat!(env!("CARGO_MANIFEST_DIR"), "/doc/client.rs"))(|mut listener, pd, timeout| {
-    /// let mut connection = listener.accept()?;
-    /// assert_eq!(connection.recv()?.expect("a message").data(), b"ping");
-    /// # Ok(()) }).unwrap();
-    /// ```
     pub fn accept(&mut self) -> Result<Connection> {
         block_on(self.accept_in(Mode::Blocking))
     }
 
     /// As [`accept`](Self::accept). Dropping the future loses no client.
-    ///
-    /// ```
-    /// # include!(concat!(env!("CARGO_MANIFEST_DIR"), "/doc/client.rs"))(|mut listener, pd, timeout| {
-    /// # tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(async {
-    /// let mut connection = listener.accept_async().await?;
-    /// assert_eq!(connection.recv_async().await?.expect("a message").data(), b"ping");
-    /// # Ok(()) }) }).unwrap();
-    /// ```
     #[cfg(feature = "tokio")]
     pub async fn accept_async(&mut self) -> Result<Connection> {
         self.accept_in(Mode::Tokio).await
     }
 
     /// Waits for a client, to look at before answering. Fails with `ETIMEDOUT`; `None` waits for ever.
-    ///
-    /// ```
-    /// use std::time::Duration;
-    /// use ferroce::Errno;
-    ///
-    /// # include!(concat!(env!("CARGO_MANIFEST_DIR"), "/doc/client.rs"))(|mut listener, pd, timeout| {
-    /// let incoming = listener.request(timeout)?;
-    /// assert!(incoming.private_data().starts_with(b"hello"));
-    /// assert_eq!(listener.request(Duration::ZERO).unwrap_err().errno(), Errno::ETIMEDOUT);
-    /// # Ok(()) }).unwrap();
-    /// ```
+    #[doc(alias = "rdma_get_request")]
     pub fn request(&mut self, timeout: impl Into<Option<Duration>>) -> Result<Incoming> {
         block_on(self.request_in(Mode::Blocking, &self.id.deadline(timeout.into())))
     }
 
     /// As [`request`](Self::request). Dropping the future loses no client.
-    ///
-    /// ```
-    /// # include!(concat!(env!("CARGO_MANIFEST_DIR"), "/doc/client.rs"))(|mut listener, pd, timeout| {
-    /// # tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(async {
-    /// let incoming = listener.request_async().await?;
-    /// assert!(incoming.private_data().starts_with(b"hello"));
-    /// # Ok(()) }) }).unwrap();
-    /// ```
     #[cfg(feature = "tokio")]
     pub async fn request_async(&mut self) -> Result<Incoming> {
         self.request_in(Mode::Tokio, &Deadline::Never).await
@@ -180,34 +120,38 @@ impl Listener {
         check_space(self.space, PortSpace::Tcp)?;
         loop {
             let incoming = self.request_in(mode, &Deadline::Never).await?;
-            let mut parts = Parts::new(&incoming.pd, &self.options, &incoming.route)?;
-            match incoming.accept_qp(&mut parts.qp, &self.options.private_data) {
+            match incoming.accept(&self.options.private_data) {
                 Err(error) if error.errno() == WITHDRAWN => {}
-                link => return Ok(Connection::new(parts, link?)),
+                connection => return connection,
             }
         }
     }
 
     async fn request_in(&mut self, mode: Mode, deadline: &Deadline) -> Result<Incoming> {
-        loop {
+        while !self.is_lost {
             let Some(event) = self.id.event(mode, deadline).await? else {
                 return Err(Error::new(Errno::ETIMEDOUT, "no client came in time"));
             };
-            match event.kind {
-                CmEventKind::ConnectRequest => {}
-                CmEventKind::DeviceRemoval => return Err(Error::new(Errno::ENODEV, "the listener's device is gone")),
-                _ => continue,
+            self.is_lost = event.kind == CmEventKind::DeviceRemoval;
+            if event.kind != CmEventKind::ConnectRequest {
+                continue;
             }
             let id = self.id.adopt(event.id)?;
             let route = id.route()?;
+            let (local, peer) = ends(&route)?;
+            // Linux takes a loopback address for a wildcard, and would let other hosts in. Dropping `id` refuses them.
+            if self.local.ip().to_canonical().is_loopback() && !peer.ip().is_loopback() && peer.ip() != local.ip() {
+                continue;
+            }
             let pd = match self.options.domain(id.device(), &route) {
-                // It came through a device that the program does not use. Dropping `id` refuses it.
-                Err(error) if error.errno() == Errno::ENODEV => continue,
+                // It came through a device that the program does not use.
+                Err(error) if error.errno() == Errno::ENODEV && error.kind() != ErrorKind::DeviceLost => continue,
                 pd => pd?,
             };
             let (space, options) = (self.space, self.options.clone());
-            return Ok(Incoming { peer: ends(&route)?.1, id, space, route, request: event.conn, pd, options });
+            return Ok(Incoming { peer, id, space, route, request: event.conn, pd, options });
         }
+        Err(crate::raw::Error::device_lost().into())
     }
 
     fn fd(&self) -> Result<RawFd> {
@@ -229,21 +173,6 @@ fn check_space(space: PortSpace, needed: PortSpace) -> Result<()> {
 }
 
 /// A client that waits for an answer. No answer blocks, and dropping it is a refusal.
-///
-/// ```
-/// use ferroce::Access;
-///
-/// # include!(concat!(env!("CARGO_MANIFEST_DIR"), "/doc/client.rs"))(|mut listener, pd, timeout| {
-/// let incoming = listener.request(timeout)?;
-/// if incoming.peer_addr().ip().is_loopback() && incoming.private_data().starts_with(b"hello") {
-///     let table = incoming.pd().expose(4096, Access::REMOTE_READ)?;
-///     let mut connection = incoming.accept(&table.remote().to_bytes())?;
-///     assert_eq!(connection.recv()?.expect("a message").data(), b"ping");
-/// } else {
-///     incoming.reject(b"who are you?")?;
-/// }
-/// # Ok(()) }).unwrap();
-/// ```
 pub struct Incoming {
     id: Id,
     space: PortSpace,
@@ -273,35 +202,18 @@ impl Incoming {
     }
 
     /// Accepts, with up to 196 bytes for the client's program. Fails with `ECONNRESET` if the client has given up.
-    ///
-    /// ```
-    /// # include!(concat!(env!("CARGO_MANIFEST_DIR"), "/doc/client.rs"))(|mut listener, pd, timeout| {
-    /// let mut connection = listener.request(timeout)?.accept(b"welcome")?;
-    /// assert_eq!(connection.recv()?.expect("a message").data(), b"ping");
-    /// # Ok(()) }).unwrap();
-    /// ```
-    pub fn accept(self, private_data: &[u8]) -> Result<Connection> {
-        let mut parts = Parts::new(&self.pd, &self.options, &self.route)?;
+    #[doc(alias = "rdma_accept")]
+    pub fn accept(mut self, private_data: &[u8]) -> Result<Connection> {
+        let (mut parts, options) = (Parts::new(&self.pd, &self.options, &self.route)?, self.options.clone());
+        self.id.share()?;
         let link = self.accept_qp(&mut parts.qp, private_data)?;
-        Ok(Connection::new(parts, link))
+        Ok(Connection::new(parts, link, &options))
     }
 
     /// As [`accept`](Self::accept), with a QP of the program's own, which may have receives posted already.
     ///
     /// The QP's [`rnr_retry`](crate::QpOptions::rnr_retry) goes to the client's QP, and it gets the client's in turn.
     /// Its [`retry_count`](crate::QpOptions::retry_count) is ignored: both get the client's.
-    ///
-    /// ```
-    /// use ferroce::QpOptions;
-    ///
-    /// # include!(concat!(env!("CARGO_MANIFEST_DIR"), "/doc/client.rs"))(|mut listener, pd, timeout| {
-    /// let mut cq = pd.device().create_cq(256)?; // which many clients may share
-    /// let mut qp = pd.rc_qp(&cq, &QpOptions::new())?;
-    /// qp.recv(pd.alloc(4096)?, 1)?;
-    /// let link = listener.request(timeout)?.accept_qp(&mut qp, b"welcome")?;
-    /// assert_eq!(cq.wait(timeout)?.data(), b"ping");
-    /// # Ok(()) }).unwrap();
-    /// ```
     pub fn accept_qp(self, qp: &mut RcQp, private_data: &[u8]) -> Result<Link> {
         check_space(self.space, PortSpace::Tcp)?;
         check_private_data(private_data, 196)?;
@@ -318,21 +230,6 @@ impl Incoming {
     }
 
     /// Answers a look-up with `qp` and up to 136 bytes. The QP must have the default Q_Key.
-    ///
-    /// ```
-    /// use std::thread;
-    /// use ferroce::ConnectionOptions;
-    ///
-    /// # include!(concat!(env!("CARGO_MANIFEST_DIR"), "/doc/ud.rs"))(|pd, qp, cq, peer, peer_cq, timeout| {
-    /// let mut listener = ConnectionOptions::new().listen_datagram("127.0.0.1:7471")?;
-    /// let (_, private_data) = thread::scope(|scope| {
-    ///     let client = scope.spawn(|| ConnectionOptions::new().look_up(&peer, "127.0.0.1:7471"));
-    ///     listener.request(timeout)?.accept_datagram(&qp, b"welcome")?;
-    ///     client.join().unwrap()
-    /// })?;
-    /// assert!(private_data.starts_with(b"welcome"));
-    /// # Ok(()) }).unwrap();
-    /// ```
     pub fn accept_datagram(self, qp: &UdQp, private_data: &[u8]) -> Result<()> {
         check_space(self.space, PortSpace::Udp)?;
         check_private_data(private_data, 136)?;
@@ -346,18 +243,7 @@ impl Incoming {
     }
 
     /// Refuses, with up to 148 bytes (136 for a look-up) that the client finds in its [`Rejection`](crate::Rejection).
-    ///
-    /// ```
-    /// use std::thread;
-    /// use ferroce::{Errno, Listener};
-    ///
-    /// # include!(concat!(env!("CARGO_MANIFEST_DIR"), "/doc/device.rs"))(|device, pd, cq, timeout| {
-    /// let mut listener = Listener::bind("127.0.0.1:7471")?;
-    /// let client = thread::spawn(|| ferroce::connect("127.0.0.1:7471"));
-    /// listener.request(timeout)?.reject(b"busy")?;
-    /// assert_eq!(client.join().unwrap().unwrap_err().errno(), Errno::ECONNREFUSED);
-    /// # Ok(()) }).unwrap();
-    /// ```
+    #[doc(alias = "rdma_reject")]
     pub fn reject(self, private_data: &[u8]) -> Result<()> {
         check_private_data(private_data, if self.space == PortSpace::Udp { 136 } else { 148 })?;
         Ok(self.id.cm().reject(self.id.handle, private_data)?)

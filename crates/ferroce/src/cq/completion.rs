@@ -77,6 +77,15 @@ impl Completion {
         Self { wc, local: local.rebuilt(), error, datagram }
     }
 
+    /// Exchanges its memory, where a connection has copied a message or cut up a transfer.
+    pub(crate) fn replace_local(&mut self, local: Local) -> Local {
+        std::mem::replace(&mut self.local, local)
+    }
+
+    pub(crate) fn set_byte_len(&mut self, len: usize) {
+        self.wc.byte_len = len.try_into().unwrap_or(u32::MAX);
+    }
+
     /// The identifier that the request was posted with.
     #[doc(alias = "wr_id")]
     #[inline]

@@ -92,6 +92,9 @@ impl CqOptions {
 /// ```
 #[doc(alias("ibv_cq", "CompletionQueue"))]
 pub struct Cq {
+    // Before `core`, which closes the descriptor.
+    #[cfg(feature = "tokio")]
+    watch: crate::waiting::Watch,
     pub(crate) core: Arc<CqCore>,
     provider: Arc<dyn raw::Provider>,
     routes: Routes,
@@ -120,15 +123,21 @@ impl Device {
 
 impl Cq {
     pub(crate) fn new(device: &Device, options: &CqOptions) -> Result<Self> {
+        let channel = options.notifications.then(|| Channel::new(device)).transpose()?;
+        Self::on_channel(device, options, channel.map(Arc::new))
+    }
+
+    /// A CQ that notifies `channel`, which is `device`'s. Its events carry the CQ's [`ObjectId`].
+    pub(crate) fn on_channel(device: &Device, options: &CqOptions, channel: Option<Arc<Channel>>) -> Result<Self> {
         let provider = Arc::clone(device.as_raw());
-        let channel = options.notifications.then(|| provider.create_channel()).transpose()?;
-        let channel = channel.map(|handle| Channel { device: device.clone(), handle });
         let id = ObjectId::next();
         let mut init = options.init;
         (init.channel, init.context) = (channel.as_ref().map(|channel| channel.handle), id.0);
         // SAFETY: the channel is live, and the CQ holds it.
         let (handle, capacity) = unsafe { provider.create_cq(&init) }?;
         Ok(Self {
+            #[cfg(feature = "tokio")]
+            watch: Default::default(),
             core: Arc::new(CqCore {
                 device: device.clone(),
                 handle,

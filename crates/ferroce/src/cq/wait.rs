@@ -16,14 +16,6 @@ fn timed_out() -> Error {
 
 impl Cq {
     /// Polls until there is a completion, keeping a core busy. Fails with `ETIMEDOUT`; `None` waits for ever.
-    ///
-    /// ```
-    /// # include!(concat!(env!("CARGO_MANIFEST_DIR"), "/doc/pair.rs"))(|pd, qp, cq, peer, peer_cq, timeout| {
-    /// peer.recv(pd.alloc(4096)?, 1)?;
-    /// qp.send(pd.alloc_from(b"hello")?, 2)?;
-    /// assert_eq!(peer_cq.spin(timeout)?.data(), b"hello");
-    /// # Ok(()) }).unwrap();
-    /// ```
     #[inline(always)]
     pub fn spin(&mut self, timeout: impl Into<Option<Duration>>) -> Result<Completion> {
         let timeout = timeout.into();
@@ -43,18 +35,6 @@ impl Cq {
     }
 
     /// Sleeps until there is a completion. Fails with `ETIMEDOUT`; `None` waits for ever.
-    ///
-    /// ```
-    /// use std::time::Duration;
-    /// use ferroce::Errno;
-    ///
-    /// # include!(concat!(env!("CARGO_MANIFEST_DIR"), "/doc/pair.rs"))(|pd, qp, cq, peer, peer_cq, timeout| {
-    /// peer.recv(pd.alloc(4096)?, 1)?;
-    /// assert_eq!(peer_cq.wait(Duration::from_millis(1)).unwrap_err().errno(), Errno::ETIMEDOUT);
-    /// qp.send(pd.alloc_from(b"hello")?, 2)?;
-    /// assert_eq!(peer_cq.wait(timeout)?.data(), b"hello");
-    /// # Ok(()) }).unwrap();
-    /// ```
     pub fn wait(&mut self, timeout: impl Into<Option<Duration>>) -> Result<Completion> {
         self.channel()?;
         if let Some(completion) = self.poll()? {
@@ -79,22 +59,27 @@ impl Cq {
     /// Call it until it returns `None`, once after registering the CQ and again at each wake-up.
     ///
     /// ```
+    /// use ferroce::{Device, QpOptions};
     /// use mio::{Events, Interest, Poll, Token};
     ///
-    /// # include!(concat!(env!("CARGO_MANIFEST_DIR"), "/doc/pair.rs"))(|pd, qp, cq, peer, peer_cq, timeout| {
-    /// let (mut poll, mut events) = (Poll::new()?, Events::with_capacity(8));
-    /// poll.registry().register(cq, Token(0), Interest::READABLE)?;
-    /// qp.recv(pd.alloc(4096)?, 1)?;
-    /// peer.send(pd.alloc_from(b"hello")?, 2)?;
+    /// let device = Device::builder().device("soft").free_port().open()?;
+    /// let (pd, mut cq) = (device.alloc_pd()?, device.create_cq(16)?);
+    /// let mut qp = pd.rc_qp(&cq, &QpOptions::new())?;
+    /// qp.connect(&qp.endpoint())?; // to itself
     ///
+    /// let (mut poll, mut events) = (Poll::new()?, Events::with_capacity(8));
+    /// poll.registry().register(&mut cq, Token(0), Interest::READABLE)?;
+    /// qp.recv(pd.alloc(4096)?, 1)?;
+    /// qp.send(pd.alloc_from(b"hello")?, 2)?;
     /// let message = loop {
     ///     match cq.poll_or_arm()? {
-    ///         Some(completion) => break completion,
-    ///         None => poll.poll(&mut events, Some(timeout))?,
+    ///         Some(completion) if completion.id() == 1 => break completion,
+    ///         Some(sent) => sent.result()?,
+    ///         None => poll.poll(&mut events, None)?,
     ///     }
     /// };
     /// assert_eq!(message.data(), b"hello");
-    /// # Ok(()) }).unwrap();
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
     /// ```
     pub fn poll_or_arm(&mut self) -> Result<Option<Completion>> {
         if let Some(completion) = self.poll()? {
@@ -112,22 +97,7 @@ impl Cq {
 
     /// Asks for one notification: at the next completion or, with `solicited_only`, at the next that is a failure or
     /// a [`solicited`](crate::Request::solicited) message. The other ways to wait do this by themselves.
-    ///
-    /// ```
-    /// use std::time::Duration;
-    /// use ferroce::Request;
-    ///
-    /// # include!(concat!(env!("CARGO_MANIFEST_DIR"), "/doc/pair.rs"))(|pd, qp, cq, peer, peer_cq, timeout| {
-    /// qp.recv((), 1)?;
-    /// qp.recv((), 2)?;
-    /// cq.arm(true)?;
-    /// peer.post(Request::send(()))?;
-    /// peer_cq.wait(timeout)?.result()?;
-    /// assert!(!cq.wait_notification(Duration::ZERO)?);
-    /// peer.post(Request::send(()).solicited())?;
-    /// assert!(cq.wait_notification(timeout)?);
-    /// # Ok(()) }).unwrap();
-    /// ```
+    #[doc(alias = "ibv_req_notify_cq")]
     pub fn arm(&mut self, solicited_only: bool) -> Result<()> {
         self.channel()?;
         // SAFETY: `core` keeps the handle live.
@@ -135,16 +105,7 @@ impl Cq {
     }
 
     /// Sleeps until the notification that [`arm`](Self::arm) asked for, and returns whether it came in time.
-    ///
-    /// ```
-    /// # include!(concat!(env!("CARGO_MANIFEST_DIR"), "/doc/pair.rs"))(|pd, qp, cq, peer, peer_cq, timeout| {
-    /// qp.recv((), 1)?;
-    /// cq.arm(false)?;
-    /// peer.send((), 2)?;
-    /// assert!(cq.wait_notification(timeout)?);
-    /// assert_eq!(cq.poll()?.map(|completion| completion.id()), Some(1));
-    /// # Ok(()) }).unwrap();
-    /// ```
+    #[doc(alias = "ibv_get_cq_event")]
     pub fn wait_notification(&mut self, timeout: impl Into<Option<Duration>>) -> Result<bool> {
         let channel = self.channel()?;
         // SAFETY: `core` keeps the channel live.
@@ -152,31 +113,17 @@ impl Cq {
         Ok(Deadline::after(&self.provider, timeout.into()).wait(wait)?.is_some())
     }
 
-    /// One wait of the provider's for a notification, which may end early.
-    pub(crate) fn doze(&mut self, timeout: Option<Duration>) -> Result<()> {
-        // SAFETY: `core` keeps the channel live.
-        Ok(unsafe { self.provider.get_cq_event(self.channel()?, timeout) }.map(drop)?)
-    }
-
     /// The next completion. Dropping the future loses nothing: the completion stays for the next call.
-    ///
-    /// ```
-    /// # include!(concat!(env!("CARGO_MANIFEST_DIR"), "/doc/pair.rs"))(|pd, qp, cq, peer, peer_cq, timeout| {
-    /// # tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(async {
-    /// qp.recv(pd.alloc(4096)?, 1)?;
-    /// peer.send(pd.alloc_from(b"hello")?, 2)?;
-    /// let message = tokio::time::timeout(timeout, cq.wait_async()).await??;
-    /// assert_eq!(message.data(), b"hello");
-    /// # Ok(()) }) }).unwrap();
-    /// ```
     #[cfg(feature = "tokio")]
     pub async fn wait_async(&mut self) -> Result<Completion> {
+        tokio::task::coop::consume_budget().await;
         loop {
             if let Some(completion) = self.poll_or_arm()? {
                 return Ok(completion);
             }
-            // SAFETY: `core` keeps the channel open.
-            unsafe { crate::waiting::Mode::Tokio.readable(&[self.fd()?], &Deadline::Never).await }?;
+            let fd = self.fd().ok();
+            // SAFETY: `core` keeps the channel open, and is dropped after `watch`.
+            unsafe { self.watch.event(&*self.provider, fd, &Deadline::Never).await }?;
         }
     }
 

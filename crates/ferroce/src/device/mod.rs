@@ -229,17 +229,18 @@ impl Device {
     /// The next asynchronous event. Dropping the future loses nothing.
     #[cfg(feature = "tokio")]
     pub async fn wait_event_async(&self) -> Result<Event> {
-        use std::os::fd::{AsRawFd, BorrowedFd};
-        // SAFETY: the descriptor is open as long as the provider.
-        let fd = unsafe { BorrowedFd::borrow_raw(self.fd()?) };
+        use std::os::fd::{AsFd, AsRawFd};
         // A runtime takes a descriptor only once, and clones of a device may wait at the same time.
-        let fd = fd.try_clone_to_owned().map_err(|error| crate::Error::os("cannot wait for events", &error))?;
+        let fd = self.fd().ok().map(|_| self.as_fd().try_clone_to_owned()).transpose();
+        let fd = fd.map_err(|error| crate::Error::os("cannot wait for events", &error))?;
+        let mut watch = crate::waiting::Watch::default();
+        tokio::task::coop::consume_budget().await;
         loop {
             if let Some(event) = self.wait_event(Duration::ZERO)? {
                 return Ok(event);
             }
-            // SAFETY: `fd` outlives the wait.
-            unsafe { crate::waiting::Mode::Tokio.readable(&[fd.as_raw_fd()], &Deadline::Never).await }?;
+            // SAFETY: `fd` outlives `watch`.
+            unsafe { watch.event(&**self.as_raw(), fd.as_ref().map(AsRawFd::as_raw_fd), &Deadline::Never).await }?;
         }
     }
 

@@ -64,7 +64,7 @@ impl ErrorKind {
             Errno::EADDRNOTAVAIL => Self::AddrNotAvailable,
             Errno::EHOSTUNREACH | Errno::ENETUNREACH => Self::Unreachable,
             Errno::ECONNREFUSED => Self::Rejected,
-            Errno::ECONNRESET | Errno::ENOTCONN => Self::Disconnected,
+            Errno::ECONNRESET | Errno::ENOTCONN | Errno::EPIPE => Self::Disconnected,
             _ => Self::Other,
         }
     }

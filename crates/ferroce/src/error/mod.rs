@@ -87,6 +87,10 @@ enum Detail {
 #[non_exhaustive]
 pub struct Rejection {
     /// The InfiniBand reason, such as [`NO_LISTENER`](Self::NO_LISTENER) or [`BY_PROGRAM`](Self::BY_PROGRAM).
+    ///
+    /// The soft device also gives 3 if its table of connections is full, 4 if it stopped waiting, 9 if the request was
+    /// not for RC, 10 if a QP is still in another connection, 12 if the request's GIDs are not its packet's addresses,
+    /// as behind NAT, and 26 if the client's MTU is larger than its own.
     pub reason: u16,
     /// What the peer's program gave to [`Incoming::reject`](crate::Incoming::reject), padded with zeros.
     pub private_data: Vec<u8>,

@@ -23,6 +23,12 @@ pub(crate) struct Channel {
     pub(crate) handle: raw::ChannelHandle,
 }
 
+impl Channel {
+    pub(crate) fn new(device: &Device) -> crate::Result<Self> {
+        Ok(Self { handle: device.as_raw().create_channel()?, device: device.clone() })
+    }
+}
+
 impl Drop for Channel {
     fn drop(&mut self) {
         // SAFETY: the handle is ours, and its CQ held this `Channel`.
@@ -35,7 +41,7 @@ pub(crate) struct CqCore {
     pub(crate) device: Device,
     pub(crate) handle: raw::CqHandle,
     pub(crate) registry: Registry,
-    pub(crate) channel: Option<Channel>,
+    pub(crate) channel: Option<std::sync::Arc<Channel>>,
     pub(crate) id: ObjectId,
     pub(crate) set_aside: SetAside,
 }

@@ -4,7 +4,7 @@ use std::ops::{Deref, DerefMut, Range, RangeBounds};
 use std::sync::Arc;
 
 use super::region::Region;
-use crate::{Error, Refused, Result};
+use crate::{Error, Pd, Refused, Result};
 
 /// A registered buffer with one owner. Peers have no key to it.
 ///
@@ -13,14 +13,18 @@ use crate::{Error, Refused, Result};
 /// the capacity are always initialised.
 ///
 /// ```
-/// # include!(concat!(env!("CARGO_MANIFEST_DIR"), "/doc/device.rs"))(|device, pd, cq, timeout| {
-/// let mut buf = pd.alloc(4096)?;
-/// buf.assign(b"hello")?;
-/// buf.make_ascii_uppercase(); // any method of a slice
-/// assert_eq!((&buf[..], buf.capacity()), (&b"HELLO"[..], 4096));
-/// assert_eq!(buf.split_off(64).lkey(), buf.lkey());
-/// # Ok(()) }).unwrap();
+/// let pd = ferroce::Device::builder().device("soft").free_port().open()?.alloc_pd()?;
+/// let mut head = pd.alloc(4096)?;
+/// head.assign(b"headbody")?;
+/// head.make_ascii_uppercase(); // any method of a slice
+/// let body = head.split_off(4).freeze();
+/// assert_eq!((&head[..], &body.slice(..2)?[..]), (&b"HEAD"[..], &b"BO"[..]));
+///
+/// head.unsplit(body.thaw()?)?;
+/// assert_eq!((&head[..], head.capacity()), (&b"HEADBODY"[..], 4096));
+/// # Ok::<(), Box<dyn std::error::Error>>(())
 /// ```
+#[doc(alias("ibv_mr", "MemoryRegion"))]
 pub struct Buf {
     // `ptr..ptr + capacity` lies in `region`, no other `Buf` overlaps it, and `len <= capacity`. In a pool, `ptr` is
     // within the buffer's own chunk even when the capacity is 0.
@@ -38,7 +42,7 @@ unsafe impl Sync for Buf {}
 crate::debug_as!(Buf, |buf| { len: buf.len, capacity: buf.capacity });
 
 impl Buf {
-    /// The first `len` bytes of a private region.
+    /// The first `len` bytes of a private region. If that is read-only, the result must be frozen at once.
     pub(super) fn whole(region: Region, len: usize) -> Self {
         // SAFETY: we were given the region, so there is no other `Buf`.
         unsafe { Self::part(Arc::new(region), 0, len) }
@@ -49,7 +53,7 @@ impl Buf {
     /// No other `Buf` overlaps the range. In a pool, the chunk's count includes this one.
     #[inline]
     pub(super) unsafe fn part(region: Arc<Region>, offset: usize, len: usize) -> Self {
-        let ptr = region.locate(offset, len, true).expect("a buffer lies within its region");
+        let ptr = region.locate(offset, len, false).expect("a buffer lies within its region");
         Self { ptr, len, capacity: len, region }
     }
 
@@ -60,16 +64,6 @@ impl Buf {
     }
 
     /// Changes the length, and no byte.
-    ///
-    /// ```
-    /// # include!(concat!(env!("CARGO_MANIFEST_DIR"), "/doc/device.rs"))(|device, pd, cq, timeout| {
-    /// let mut buf = pd.alloc_from(b"hello, world")?;
-    /// buf.set_len(5);
-    /// assert_eq!(&buf[..], b"hello");
-    /// buf.set_len(buf.capacity());
-    /// assert_eq!(&buf[..], b"hello, world");
-    /// # Ok(()) }).unwrap();
-    /// ```
     ///
     /// # Panics
     ///
@@ -82,15 +76,6 @@ impl Buf {
     }
 
     /// Makes the contents a copy of `data`, or fails if that exceeds the capacity.
-    ///
-    /// ```
-    /// # include!(concat!(env!("CARGO_MANIFEST_DIR"), "/doc/device.rs"))(|device, pd, cq, timeout| {
-    /// let mut buf = pd.alloc(8)?;
-    /// buf.assign(b"hello")?;
-    /// assert_eq!(&buf[..], b"hello");
-    /// assert!(buf.assign(b"hello, world").is_err());
-    /// # Ok(()) }).unwrap();
-    /// ```
     #[inline]
     pub fn assign(&mut self, data: &[u8]) -> Result<()> {
         if data.len() > self.capacity {
@@ -102,14 +87,6 @@ impl Buf {
     }
 
     /// Keeps the bytes before `at`, and returns the rest as a buffer of its own. Nothing is copied or registered.
-    ///
-    /// ```
-    /// # include!(concat!(env!("CARGO_MANIFEST_DIR"), "/doc/device.rs"))(|device, pd, cq, timeout| {
-    /// let mut head = pd.alloc_from(b"headbody")?;
-    /// let body = head.split_off(4);
-    /// assert_eq!((&head[..], &body[..]), (&b"head"[..], &b"body"[..]));
-    /// # Ok(()) }).unwrap();
-    /// ```
     ///
     /// # Panics
     ///
@@ -132,15 +109,6 @@ impl Buf {
     }
 
     /// Undoes [`split_off`](Self::split_off). The length then reaches to the end of `tail`'s, if `tail` has any.
-    ///
-    /// ```
-    /// # include!(concat!(env!("CARGO_MANIFEST_DIR"), "/doc/device.rs"))(|device, pd, cq, timeout| {
-    /// let mut buf = pd.alloc_from(b"headbody")?;
-    /// let body = buf.split_off(4);
-    /// buf.unsplit(body)?;
-    /// assert_eq!(&buf[..], b"headbody");
-    /// # Ok(()) }).unwrap();
-    /// ```
     pub fn unsplit(&mut self, tail: Self) -> Result<(), Refused<Self>> {
         let chunk = |buf: &Self| buf.region.chunks.as_ref().map(|chunks| chunks.index(buf.offset()));
         let related = Arc::ptr_eq(&self.region, &tail.region) && chunk(self) == chunk(&tail);
@@ -158,15 +126,24 @@ impl Buf {
     }
 
     /// Makes it read-only, so that many requests can send it at once.
-    ///
-    /// ```
-    /// # include!(concat!(env!("CARGO_MANIFEST_DIR"), "/doc/device.rs"))(|device, pd, cq, timeout| {
-    /// let frozen = pd.alloc_from(b"hello")?.freeze();
-    /// assert_eq!(frozen.clone().as_ptr(), frozen.as_ptr());
-    /// # Ok(()) }).unwrap();
-    /// ```
     pub fn freeze(self) -> Frozen {
         Frozen { range: 0..self.len, buf: Arc::new(self) }
+    }
+
+    /// Registers the whole region that it lies in on `pd`'s device too, so that QPs there can use it. A second call
+    /// does nothing. A [`Connection`](crate::Connection) does this by itself.
+    ///
+    /// Memory has one domain on each device, so this fails with `EINVAL` if it is in another one there.
+    pub fn register_in(&self, pd: &Pd) -> Result<()> {
+        self.region.mr_in(pd, true).map(drop)
+    }
+
+    /// Ends the registration, and returns the `T` that [`Pd::register`] was given, at the length that it had then.
+    ///
+    /// Fails with `EBUSY` while a part that was split off exists, and with `EINVAL` if the memory is not a `T`.
+    #[doc(alias = "ibv_dereg_mr")]
+    pub fn into_inner<T: 'static>(mut self) -> Result<T, Refused<Self>> {
+        Region::take_owner(&mut self.region).map_err(|error| Refused { error, value: self })
     }
 
     /// The local key, for use with the [`raw`](crate::raw) layer. Requests name the bytes by their address.
@@ -185,7 +162,7 @@ impl Buf {
         self.len
     }
 
-    fn offset(&self) -> usize {
+    pub(super) fn offset(&self) -> usize {
         (self.addr() - self.region.iova) as usize
     }
 }
@@ -231,17 +208,6 @@ impl AsMut<[u8]> for Buf {
 }
 
 /// A read-only view of a [`Buf`]. Clones share the bytes, and each can be in flight.
-///
-/// ```
-/// # include!(concat!(env!("CARGO_MANIFEST_DIR"), "/doc/pair.rs"))(|pd, qp, cq, peer, peer_cq, timeout| {
-/// let news = pd.alloc_from(b"news")?.freeze();
-/// for id in 0..3 {
-///     peer.recv(pd.alloc(64)?, id)?;
-///     qp.send(news.clone(), id)?;
-/// }
-/// assert_eq!(peer_cq.wait(timeout)?.data(), &news[..]);
-/// # Ok(()) }).unwrap();
-/// ```
 #[derive(Clone)]
 pub struct Frozen {
     pub(super) buf: Arc<Buf>,
@@ -252,32 +218,33 @@ crate::debug_as!(Frozen, |frozen| { len: frozen.range.len() });
 
 impl Frozen {
     /// A view of part of this one.
-    ///
-    /// ```
-    /// # include!(concat!(env!("CARGO_MANIFEST_DIR"), "/doc/device.rs"))(|device, pd, cq, timeout| {
-    /// let frozen = pd.alloc_from(b"hello, world")?.freeze();
-    /// assert_eq!(&frozen.slice(7..)?[..], b"world");
-    /// assert!(frozen.slice(..13).is_err());
-    /// # Ok(()) }).unwrap();
-    /// ```
     #[inline]
     pub fn slice(&self, range: impl RangeBounds<usize>) -> Result<Self> {
         let Range { start, end } = super::within(range, self.range.len())?;
         Ok(Self { buf: Arc::clone(&self.buf), range: self.range.start + start..self.range.start + end })
     }
 
-    /// Returns the whole buffer as it was frozen, if this is the last view of it.
-    ///
-    /// ```
-    /// # include!(concat!(env!("CARGO_MANIFEST_DIR"), "/doc/device.rs"))(|device, pd, cq, timeout| {
-    /// let frozen = pd.alloc_from(b"hello")?.freeze();
-    /// let view = frozen.slice(..2)?;
-    /// let frozen = frozen.thaw().unwrap_err().value;
-    /// drop(view);
-    /// assert_eq!(&frozen.thaw()?[..], b"hello");
-    /// # Ok(()) }).unwrap();
-    /// ```
+    /// Returns the whole buffer as it was frozen, if this is the last view of it and the memory is writable.
     pub fn thaw(self) -> Result<Buf, Refused<Self>> {
+        if !self.buf.region.backing.is_writable() {
+            return Err(Refused { error: self.buf.region.read_only(), value: self });
+        }
+        self.into_sole()
+    }
+
+    /// As [`Buf::register_in`].
+    pub fn register_in(&self, pd: &Pd) -> Result<()> {
+        self.buf.register_in(pd)
+    }
+
+    /// As [`Buf::into_inner`], if this is the last view of the memory.
+    pub fn into_inner<T: 'static>(self) -> Result<T, Refused<Self>> {
+        let range = self.range.clone();
+        let refreeze = |Refused { error, value }| Refused { error, value: Self { buf: Arc::new(value), range } };
+        self.into_sole()?.into_inner().map_err(refreeze)
+    }
+
+    fn into_sole(self) -> Result<Buf, Refused<Self>> {
         Arc::try_unwrap(self.buf).map_err(|buf| Refused {
             error: Error::new(crate::Errno::EBUSY, "other views of the frozen buffer exist, perhaps in flight"),
             value: Self { buf, range: self.range },

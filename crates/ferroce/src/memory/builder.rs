@@ -8,25 +8,13 @@ use std::sync::Arc;
 use memmap2::{Advice, MmapOptions, MmapRaw};
 
 use super::Exposed;
+use super::owner::Owner;
 use super::region::{Backing, Region};
-use crate::{Access, Buf, Errno, Error, Pd, Pool, Result};
+use crate::{Access, Buf, Errno, Error, Frozen, Pd, Pool, Refused, Result};
 
 const HUGE_PAGE_BITS: u8 = 21;
 
 /// Registers memory with options. [`Pd::memory`] makes one.
-///
-/// ```
-/// use ferroce::Access;
-///
-/// # include!(concat!(env!("CARGO_MANIFEST_DIR"), "/doc/device.rs"))(|device, pd, cq, timeout| {
-/// let table = pd.memory().relaxed_ordering().iova(0).expose(4096, Access::REMOTE_READ)?;
-/// assert_eq!(table.remote().addr, 0);
-///
-/// // Many hosts have no huge pages in reserve.
-/// let big = pd.memory().huge_pages().alloc(2 << 20).or_else(|_| pd.alloc(2 << 20))?;
-/// assert_eq!(big.len(), 2 << 20);
-/// # Ok(()) }).unwrap();
-/// ```
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct MemoryBuilder<'a> {
@@ -54,48 +42,78 @@ impl<'a> MemoryBuilder<'a> {
 
     /// Has peers address exposed memory from `iova`, so that they do not learn its place in this process. A NIC needs
     /// `iova` to have the memory's offset within a page.
+    #[doc(alias = "ibv_reg_mr_iova")]
     pub fn iova(self, iova: u64) -> Self {
         Self { iova: Some(iova), ..self }
     }
 
     /// As [`Pd::alloc`].
-    ///
-    /// ```
-    /// # include!(concat!(env!("CARGO_MANIFEST_DIR"), "/doc/device.rs"))(|device, pd, cq, timeout| {
-    /// let buf = pd.memory().relaxed_ordering().alloc(4096)?;
-    /// assert_eq!(buf.len(), 4096);
-    /// # Ok(()) }).unwrap();
-    /// ```
     pub fn alloc(self, len: usize) -> Result<Buf> {
         Ok(Buf::whole(self.private(len.max(1))?, len))
     }
 
     /// As [`Pd::pool`].
-    ///
-    /// ```
-    /// # include!(concat!(env!("CARGO_MANIFEST_DIR"), "/doc/device.rs"))(|device, pd, cq, timeout| {
-    /// let pool = pd.memory().relaxed_ordering().pool(16, 4096)?;
-    /// assert_eq!(pool.available(), 16);
-    /// # Ok(()) }).unwrap();
-    /// ```
     pub fn pool(self, count: usize, len: usize) -> Result<Pool> {
         Pool::new(count, len, |total| self.private(total))
     }
 
     /// As [`Pd::expose`].
-    ///
-    /// ```
-    /// use ferroce::Access;
-    ///
-    /// # include!(concat!(env!("CARGO_MANIFEST_DIR"), "/doc/device.rs"))(|device, pd, cq, timeout| {
-    /// let exposed = pd.memory().iova(0x1000).expose(4096, Access::REMOTE_WRITE)?;
-    /// assert_eq!(exposed.remote().addr, 0x1000);
-    /// # Ok(()) }).unwrap();
-    /// ```
     pub fn expose(self, len: usize, access: Access) -> Result<Exposed> {
         let backing = self.map_anonymous(len)?;
         // SAFETY: the mapping has `len` bytes.
         unsafe { self.exposed(backing, len, access) }
+    }
+
+    /// As [`Pd::register`].
+    pub fn register<T: AsMut<[u8]> + Send + 'static>(self, memory: T) -> Result<Buf, Refused<T>> {
+        let region = self.adopt(Owner::exclusive(memory), Access::LOCAL_WRITE, false)?;
+        let len = region.len;
+        Ok(Buf::whole(region, len))
+    }
+
+    /// As [`Pd::register_shared`].
+    pub fn register_shared<T: AsRef<[u8]> + Send + 'static>(self, memory: T) -> Result<Frozen, Refused<T>> {
+        let region = self.adopt(Owner::shared(memory), Access::empty(), false)?;
+        let len = region.len;
+        Ok(Buf::whole(region, len).freeze())
+    }
+
+    /// As [`Pd::expose_owned`].
+    pub fn expose_owned<T>(self, memory: T, access: Access) -> Result<Exposed, Refused<T>>
+    where
+        T: AsMut<[u8]> + Send + 'static,
+    {
+        Ok(Exposed(Arc::new(self.adopt(Owner::exclusive(memory), access, true)?)))
+    }
+
+    /// As [`Pd::expose_shared`].
+    pub fn expose_shared<T: AsRef<[u8]> + Send + 'static>(self, memory: T) -> Result<Exposed, Refused<T>> {
+        Ok(Exposed(Arc::new(self.adopt(Owner::shared(memory), Access::REMOTE_READ, true)?)))
+    }
+
+    /// Registers the bytes of `owner`, a `T`. Unless `exposed`, `access` is at most `LOCAL_WRITE`.
+    fn adopt<T: 'static>(self, owner: Owner, access: Access, exposed: bool) -> Result<Region, Refused<T>> {
+        let (len, iova) = (owner.len, self.iova_for(access));
+        let rights = Exposed::rights(access) | self.hints;
+        let mut region = Region::unregistered(self.pd, Backing::Owned(owner), len, iova, rights);
+        let registered = match () {
+            () if self.huge_pages => Err(Error::invalid("huge_pages is for memory that ferroce allocates")),
+            () if iova.is_some() && !exposed => Err(needs_exposure()),
+            // SAFETY: the owner has `len` bytes. Peers get rights only to an `Exposed`, which makes no references, and
+            // shared bytes, to which others may, are only read.
+            () => unsafe { region.register() },
+        };
+        match registered {
+            Ok(()) => Ok(region),
+            Err(error) => {
+                let value = Region::take_owner(&mut Arc::new(region)).expect("it is an unregistered T, and ours");
+                Err(Refused { error, value })
+            }
+        }
+    }
+
+    fn iova_for(&self, access: Access) -> Option<u64> {
+        if access.contains(Access::ZERO_BASED) { Some(0) } else { self.iova }
     }
 
     /// Maps `len` bytes of `file` from `offset`, shared, and exposes them: what peers write reaches the file.
@@ -103,19 +121,6 @@ impl<'a> MemoryBuilder<'a> {
     /// With any right to write, or `MW_BIND`, the file must be open for writing.
     /// A NIC pins the pages, which Linux allows for tmpfs and hugetlbfs but not for writable mappings of most disk
     /// file systems. If the file shrinks, touching what was cut off raises `SIGBUS`, as with any mapping.
-    ///
-    /// ```
-    /// use ferroce::Access;
-    ///
-    /// # include!(concat!(env!("CARGO_MANIFEST_DIR"), "/doc/pair.rs"))(|pd, qp, cq, peer, peer_cq, timeout| {
-    /// let mut file = tempfile::tempfile()?;
-    /// file.set_len(5)?;
-    /// let mapped = pd.memory().expose_file(&file, 0, 5, Access::REMOTE_WRITE)?;
-    /// peer.write(pd.alloc_from(b"hello")?, mapped.remote(), 1)?;
-    /// peer_cq.wait(timeout)?.result()?;
-    /// assert_eq!(std::io::read_to_string(&mut file)?, "hello");
-    /// # Ok(()) }).unwrap();
-    /// ```
     pub fn expose_file(self, file: &File, offset: u64, len: usize, access: Access) -> Result<Exposed> {
         let metadata = file.metadata().map_err(|error| Error::os("cannot examine the file", &error))?;
         if metadata.is_file() && offset.saturating_add(len as u64) > metadata.len() {
@@ -134,20 +139,7 @@ impl<'a> MemoryBuilder<'a> {
 
     /// Exposes `len` bytes from `offset` of a dma-buf, such as GPU memory. Peers and send requests can use the
     /// result, but receives and its CPU accessors fail.
-    ///
-    /// ```
-    /// use std::os::fd::AsFd;
-    /// use ferroce::{Access, Errno};
-    ///
-    /// # include!(concat!(env!("CARGO_MANIFEST_DIR"), "/doc/device.rs"))(|device, pd, cq, timeout| {
-    /// # let dmabuf = tempfile::tempfile()?;
-    /// # dmabuf.set_len(4096)?;
-    /// match pd.memory().expose_dmabuf(dmabuf.as_fd(), 0, 4096, Access::REMOTE_WRITE) {
-    ///     Ok(exposed) => assert!(exposed.as_ptr().is_null()),
-    ///     Err(error) => assert_eq!(error.errno(), Errno::EOPNOTSUPP), // not every device can
-    /// }
-    /// # Ok(()) }).unwrap();
-    /// ```
+    #[doc(alias = "ibv_reg_dmabuf_mr")]
     pub fn expose_dmabuf(self, fd: BorrowedFd<'_>, offset: u64, len: usize, access: Access) -> Result<Exposed> {
         let fd = fd.try_clone_to_owned().map_err(|error| Error::os("cannot duplicate the descriptor", &error))?;
         // SAFETY: the kernel checks the range, and the CPU never touches it.
@@ -155,19 +147,8 @@ impl<'a> MemoryBuilder<'a> {
     }
 
     /// Exposes memory that something else allocated. `owner` is dropped once the device has let go of it, which may
-    /// be after the result is: requests and windows keep the registration alive.
-    ///
-    /// ```
-    /// use ferroce::Access;
-    ///
-    /// # include!(concat!(env!("CARGO_MANIFEST_DIR"), "/doc/device.rs"))(|device, pd, cq, timeout| {
-    /// let mut bytes = b"hello".to_vec();
-    /// let (ptr, len) = (bytes.as_mut_ptr(), bytes.len());
-    /// // SAFETY: the `Vec` keeps its bytes in place until it is dropped, and nothing else can reach it.
-    /// let exposed = unsafe { pd.memory().expose_foreign(ptr, len, Access::REMOTE_READ, bytes) }?;
-    /// assert_eq!(exposed.to_vec(..)?, b"hello");
-    /// # Ok(()) }).unwrap();
-    /// ```
+    /// be after the result is: requests and windows keep the registration alive. For memory that is a slice, as a
+    /// `Vec` or a map is, [`expose_owned`](Self::expose_owned) is safe.
     ///
     /// # Safety
     ///
@@ -194,7 +175,7 @@ impl<'a> MemoryBuilder<'a> {
         if len == 0 {
             return Err(Error::invalid("exposed memory needs at least one byte"));
         }
-        let iova = if access.contains(Access::ZERO_BASED) { Some(0) } else { self.iova };
+        let iova = self.iova_for(access);
         // SAFETY: `Exposed` makes no references.
         let region = unsafe { Region::new(self.pd, backing, len, iova, Exposed::rights(access) | self.hints) }?;
         Ok(Exposed(Arc::new(region)))
@@ -203,7 +184,7 @@ impl<'a> MemoryBuilder<'a> {
     /// A region that only our own requests can reach, and only at its true address.
     fn private(&self, len: usize) -> Result<Region> {
         if self.iova.is_some() {
-            return Err(Error::invalid("only exposed memory can have a chosen iova"));
+            return Err(needs_exposure());
         }
         // SAFETY: the mapping has `len` bytes, and neither peers nor windows get rights.
         unsafe { Region::new(self.pd, self.map_anonymous(len)?, len, None, Access::LOCAL_WRITE | self.hints) }
@@ -226,4 +207,8 @@ impl<'a> MemoryBuilder<'a> {
         let _ = map.advise(Advice::DontFork);
         Ok(Backing::Anonymous(map))
     }
+}
+
+fn needs_exposure() -> Error {
+    Error::invalid("only exposed memory can have a chosen iova")
 }

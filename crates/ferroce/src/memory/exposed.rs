@@ -3,6 +3,7 @@
 use std::ops::{Range, RangeBounds};
 use std::sync::Arc;
 
+use super::owner::Owner;
 use super::region::{Backing, Region};
 use crate::{Access, Buf, Errno, Error, Pd, Refused, RemoteRegion, Result, raw};
 
@@ -12,22 +13,25 @@ use crate::{Access, Buf, Errno, Error, Pd, Refused, RemoteRegion, Result, raw};
 /// part of the old bytes and part of the new. A peer's WRITE is certain to be visible once a later message from the
 /// same QP has completed here.
 ///
-/// The key stays valid until this, its [`Span`]s and the windows bound to it are all dropped.
+/// The key stays valid until this, its [`Span`]s and the windows bound to it are all dropped. A peer that uses it
+/// after that breaks its connection, so [lend](crate::Connection::lend) memory that a cancelled task may drop.
 ///
 /// ```
-/// use ferroce::{Access, RemoteRegion, Request};
+/// use ferroce::{Access, Device, QpOptions};
 ///
-/// # include!(concat!(env!("CARGO_MANIFEST_DIR"), "/doc/pair.rs"))(|pd, qp, cq, peer, peer_cq, timeout| {
-/// let mailbox = pd.expose(4096, Access::REMOTE_WRITE)?;
-/// qp.recv((), 1)?;
-/// peer.post(Request::write_inline(&42u64.to_le_bytes(), mailbox.remote()).imm(0))?;
-/// cq.wait(timeout)?.result()?; // the immediate tells that the bytes are there
-/// assert_eq!(mailbox.load_u64_le(0)?, 42);
+/// let device = Device::builder().device("soft").free_port().open()?;
+/// let (pd, mut cq) = (device.alloc_pd()?, device.create_cq(16)?);
+/// let mut qp = pd.rc_qp(&cq, &QpOptions::new())?;
+/// qp.connect(&qp.endpoint())?; // to itself, which stands for a peer
 ///
-/// assert_eq!((mailbox.len(), mailbox.access()), (4096, Access::REMOTE_WRITE | Access::LOCAL_WRITE));
-/// assert_eq!(mailbox.remote(), RemoteRegion::new(mailbox.as_ptr() as u64, 4096, mailbox.as_raw().rkey));
-/// # Ok(()) }).unwrap();
+/// let mailbox = pd.expose_owned(vec![0; 8], Access::REMOTE_WRITE)?;
+/// qp.write(pd.alloc_from(&42u32.to_le_bytes())?, mailbox.remote().slice(4..)?, 1)?;
+/// cq.wait(None)?.result()?;
+/// assert_eq!(mailbox.load_u32_le(4)?, 42);
+/// assert_eq!(mailbox.into_inner::<Vec<u8>>()?, [0, 0, 0, 0, 42, 0, 0, 0]);
+/// # Ok::<(), Box<dyn std::error::Error>>(())
 /// ```
+#[doc(alias("ibv_mr", "MemoryRegion"))]
 pub struct Exposed(pub(super) Arc<Region>);
 
 crate::debug_as!(Exposed, |exposed| { len: exposed.len(), access: exposed.access() });
@@ -35,14 +39,6 @@ crate::debug_as!(Exposed, |exposed| { len: exposed.len(), access: exposed.access
 macro_rules! words {
     ($($type:ty: $load:ident $store:ident,)*) => {$(
         #[doc = concat!("Reads the little-endian `", stringify!($type), "` at `offset`.")]
-        ///
-        /// ```
-        /// # include!(concat!(env!("CARGO_MANIFEST_DIR"), "/doc/device.rs"))(|device, pd, cq, timeout| {
-        /// let exposed = pd.expose(8, ferroce::Access::REMOTE_WRITE)?;
-        /// exposed.write(0, &[1, 2])?;
-        #[doc = concat!(" assert_eq!(exposed.", stringify!($load), "(0)?, 0x0201);")]
-        /// # Ok(()) }).unwrap();
-        /// ```
         #[inline]
         pub fn $load(&self, offset: usize) -> Result<$type> {
             let mut bytes = [0; size_of::<$type>()];
@@ -51,14 +47,6 @@ macro_rules! words {
         }
 
         #[doc = concat!("Writes a little-endian `", stringify!($type), "` at `offset`.")]
-        ///
-        /// ```
-        /// # include!(concat!(env!("CARGO_MANIFEST_DIR"), "/doc/device.rs"))(|device, pd, cq, timeout| {
-        /// let exposed = pd.expose(8, ferroce::Access::REMOTE_READ)?;
-        #[doc = concat!(" exposed.", stringify!($store), "(0, 0x0201)?;")]
-        /// assert_eq!(exposed.to_vec(..2)?, [1, 2]);
-        /// # Ok(()) }).unwrap();
-        /// ```
         #[inline]
         pub fn $store(&self, offset: usize, value: $type) -> Result<()> {
             self.write(offset, &value.to_le_bytes())
@@ -80,9 +68,13 @@ impl Exposed {
     }
 
     /// The length in bytes.
-    #[allow(clippy::len_without_is_empty, reason = "it is never empty")]
     pub fn len(&self) -> usize {
         self.0.len
+    }
+
+    /// Whether it has no bytes, as when an empty `Vec` was exposed.
+    pub fn is_empty(&self) -> bool {
+        self.0.len == 0
     }
 
     /// The rights that it is registered with.
@@ -95,21 +87,25 @@ impl Exposed {
         RemoteRegion::new(self.0.iova, self.0.len, self.0.mr.rkey)
     }
 
+    /// Exposes it on `pd`'s device too, with the same rights, and returns what a peer there needs. A second call
+    /// returns the same.
+    ///
+    /// Memory has one domain on each device, so this fails with `EINVAL` if it is in another one there.
+    pub fn register_in(&self, pd: &Pd) -> Result<RemoteRegion> {
+        Ok(RemoteRegion { rkey: self.0.mr_in(pd, true)?.rkey, ..self.remote() })
+    }
+
+    /// Ends all access, and returns the `T` that [`Pd::expose_owned`] or [`Pd::expose_shared`] was given.
+    ///
+    /// Fails with `EBUSY` while a [`Span`], a loan or a window holds the memory, and with `EINVAL` if it is not a `T`.
+    #[doc(alias = "ibv_dereg_mr")]
+    pub fn into_inner<T: 'static>(mut self) -> Result<T, Refused<Self>> {
+        Region::take_owner(&mut self.0).map_err(|error| Refused { error, value: self })
+    }
+
     /// Part of it, as the local side of a request or the target of a window. Receives, READs and atomics can land in
     /// it if it has `LOCAL_WRITE`. Receives are refused for a dma-buf or memory with a chosen iova, because a NIC's
     /// library may copy a short message to that address with the CPU.
-    ///
-    /// ```
-    /// use ferroce::Access;
-    ///
-    /// # include!(concat!(env!("CARGO_MANIFEST_DIR"), "/doc/pair.rs"))(|pd, qp, cq, peer, peer_cq, timeout| {
-    /// let inbox = pd.expose(4096, Access::LOCAL_WRITE)?;
-    /// qp.recv(inbox.span(64..128)?, 1)?;
-    /// peer.send(pd.alloc_from(b"hello")?, 2)?;
-    /// cq.wait(timeout)?.result()?;
-    /// assert_eq!(inbox.to_vec(64..69)?, b"hello");
-    /// # Ok(()) }).unwrap();
-    /// ```
     #[inline]
     pub fn span(&self, range: impl RangeBounds<usize>) -> Result<Span> {
         if !self.0.registered {
@@ -119,18 +115,6 @@ impl Exposed {
     }
 
     /// Copies the bytes at `offset` into `into`.
-    ///
-    /// ```
-    /// use ferroce::Access;
-    ///
-    /// # include!(concat!(env!("CARGO_MANIFEST_DIR"), "/doc/device.rs"))(|device, pd, cq, timeout| {
-    /// let exposed = pd.expose(4096, Access::REMOTE_WRITE)?;
-    /// exposed.write(64, b"hello")?;
-    /// let mut bytes = [0; 4];
-    /// exposed.read(65, &mut bytes)?;
-    /// assert_eq!(&bytes, b"ello");
-    /// # Ok(()) }).unwrap();
-    /// ```
     #[inline]
     pub fn read(&self, offset: usize, into: &mut [u8]) -> Result<()> {
         let source = self.0.locate(offset, into.len(), false)?;
@@ -140,17 +124,6 @@ impl Exposed {
     }
 
     /// Copies `data` to `offset`.
-    ///
-    /// ```
-    /// use ferroce::Access;
-    ///
-    /// # include!(concat!(env!("CARGO_MANIFEST_DIR"), "/doc/device.rs"))(|device, pd, cq, timeout| {
-    /// let exposed = pd.expose(8, Access::REMOTE_READ)?;
-    /// exposed.write(3, b"hello")?;
-    /// assert_eq!(exposed.to_vec(..)?, b"\0\0\0hello");
-    /// assert!(exposed.write(4, b"hello").is_err());
-    /// # Ok(()) }).unwrap();
-    /// ```
     #[inline]
     pub fn write(&self, offset: usize, data: &[u8]) -> Result<()> {
         let target = self.0.locate(offset, data.len(), true)?;
@@ -160,16 +133,6 @@ impl Exposed {
     }
 
     /// A copy of `range`.
-    ///
-    /// ```
-    /// use ferroce::Access;
-    ///
-    /// # include!(concat!(env!("CARGO_MANIFEST_DIR"), "/doc/device.rs"))(|device, pd, cq, timeout| {
-    /// let exposed = pd.expose(4096, Access::REMOTE_WRITE)?;
-    /// exposed.write(0, b"hello")?;
-    /// assert_eq!(exposed.to_vec(1..4)?, b"ell");
-    /// # Ok(()) }).unwrap();
-    /// ```
     pub fn to_vec(&self, range: impl RangeBounds<usize>) -> Result<Vec<u8>> {
         let range = super::within(range, self.len())?;
         let mut bytes = vec![0; range.len()];
@@ -178,16 +141,6 @@ impl Exposed {
     }
 
     /// Reads the byte at `offset`.
-    ///
-    /// ```
-    /// use ferroce::Access;
-    ///
-    /// # include!(concat!(env!("CARGO_MANIFEST_DIR"), "/doc/device.rs"))(|device, pd, cq, timeout| {
-    /// let flags = pd.expose(8, Access::REMOTE_WRITE)?;
-    /// assert_eq!(flags.load_u8(7)?, 0);
-    /// assert!(flags.load_u8(8).is_err());
-    /// # Ok(()) }).unwrap();
-    /// ```
     #[inline]
     pub fn load_u8(&self, offset: usize) -> Result<u8> {
         let mut byte = [0];
@@ -196,16 +149,6 @@ impl Exposed {
     }
 
     /// Writes the byte at `offset`.
-    ///
-    /// ```
-    /// use ferroce::Access;
-    ///
-    /// # include!(concat!(env!("CARGO_MANIFEST_DIR"), "/doc/device.rs"))(|device, pd, cq, timeout| {
-    /// let flags = pd.expose(4, Access::REMOTE_READ)?;
-    /// flags.store_u8(2, 1)?;
-    /// assert_eq!(flags.to_vec(..)?, [0, 0, 1, 0]);
-    /// # Ok(()) }).unwrap();
-    /// ```
     #[inline]
     pub fn store_u8(&self, offset: usize, value: u8) -> Result<()> {
         self.write(offset, &[value])
@@ -229,19 +172,8 @@ impl Exposed {
 
     /// Takes away all remote access, and returns the same bytes as a plain buffer, without a copy.
     ///
-    /// Fails with `EBUSY` while a [`Span`] or window holds the memory, and with `EINVAL` unless ferroce allocated it.
-    ///
-    /// ```
-    /// use ferroce::Access;
-    ///
-    /// # include!(concat!(env!("CARGO_MANIFEST_DIR"), "/doc/pair.rs"))(|pd, qp, cq, peer, peer_cq, timeout| {
-    /// let upload = pd.expose(5, Access::REMOTE_WRITE)?;
-    /// peer.write(pd.alloc_from(b"hello")?, upload.remote(), 1)?;
-    /// peer_cq.wait(timeout)?.result()?;
-    /// let buf = upload.revoke()?;
-    /// assert_eq!(&buf[..], b"hello");
-    /// # Ok(()) }).unwrap();
-    /// ```
+    /// Fails with `EBUSY` while a [`Span`] or window holds the memory, and with `EINVAL` unless it came from
+    /// [`Pd::expose`] or [`Pd::expose_owned`].
     pub fn revoke(mut self) -> Result<Buf, Refused<Self>> {
         if let Err(error) = self.make_private() {
             return Err(Refused { error, value: self });
@@ -253,10 +185,13 @@ impl Exposed {
 
     fn make_private(&mut self) -> Result<()> {
         let region = self.sole()?;
-        if !matches!(*region.backing, Backing::Anonymous(_)) {
+        if !matches!(*region.backing, Backing::Anonymous(_) | Backing::Owned(_)) {
             return Err(Error::invalid(
                 "a file, a dma-buf or foreign memory can change under a Buf, so it cannot be one",
             ));
+        }
+        if !region.backing.is_writable() {
+            return Err(region.read_only());
         }
         region.deregister()?;
         region.iova = region.backing.addr();
@@ -269,29 +204,17 @@ impl Exposed {
     ///
     /// `len` may be up to what was first allocated or mapped; a new length also undoes a chosen iova. Fails with
     /// `EBUSY` while a [`Span`] or window holds the memory. If the device fails, the bytes stay, but unregistered
-    /// until a later call succeeds.
-    ///
-    /// ```
-    /// use ferroce::Access;
-    ///
-    /// # include!(concat!(env!("CARGO_MANIFEST_DIR"), "/doc/device.rs"))(|device, pd, cq, timeout| {
-    /// let mut exposed = pd.expose(4096, Access::REMOTE_WRITE)?;
-    /// exposed.write(0, b"final")?;
-    /// exposed.reregister(&pd, 5, Access::REMOTE_READ)?;
-    /// assert_eq!(exposed.access(), Access::REMOTE_READ);
-    /// assert_eq!(exposed.to_vec(..)?, b"final");
-    /// # Ok(()) }).unwrap();
-    /// ```
+    /// until a later call succeeds. Its registrations on other devices end.
+    #[doc(alias = "ibv_rereg_mr")]
     pub fn reregister(&mut self, pd: &Pd, len: usize, access: Access) -> Result<()> {
         let region = self.sole()?;
         if access.contains(Access::ZERO_BASED) && (region.iova, region.len) != (0, len) {
             return Err(Error::invalid("ZERO_BASED can be kept at the same length, but only a new region can get it"));
         }
         let access = Self::rights(access);
-        let (limit, writable) = match &*region.backing {
-            Backing::Anonymous(map) => (map.len(), true),
-            Backing::File { map, writable } => (map.len(), *writable),
-            Backing::Foreign { len, .. } => (*len, true),
+        let limit = match &*region.backing {
+            Backing::Anonymous(map) | Backing::File { map, .. } => map.len(),
+            Backing::Owned(Owner { len, .. }) | Backing::Foreign { len, .. } => *len,
             Backing::DmaBuf { .. } => return Err(raw::Error::unsupported("re-registration of a dma-buf").into()),
         };
         if len == 0 || len > limit {
@@ -300,9 +223,10 @@ impl Exposed {
         if pd.context().id != region.device_id {
             return Err(Error::invalid("memory cannot move to a domain of another device"));
         }
-        if Self::pinned_writable(access) && !writable {
-            return Err(Error::new(Errno::EACCES, "the file is mapped read-only"));
+        if Self::pinned_writable(access) && !region.backing.is_writable() {
+            return Err(region.read_only());
         }
+        region.deregister_others()?;
         let mut change = raw::MrChange::default();
         change.range = (len != region.len).then(|| (region.backing.addr(), len as u64));
         change.pd = (pd.as_raw() != region.pd.as_raw()).then(|| pd.as_raw());
@@ -329,21 +253,6 @@ impl Exposed {
 }
 
 /// Part of an [`Exposed`], which it keeps registered. Spans may overlap, also in flight.
-///
-/// ```
-/// use ferroce::Access;
-///
-/// # include!(concat!(env!("CARGO_MANIFEST_DIR"), "/doc/pair.rs"))(|pd, qp, cq, peer, peer_cq, timeout| {
-/// let log = pd.expose(4096, Access::REMOTE_READ)?;
-/// log.write(64, b"entry")?;
-/// let span = log.span(64..69)?;
-/// assert_eq!(span.range(), 64..69);
-///
-/// peer.recv(pd.alloc(64)?, 1)?;
-/// qp.send(span, 2)?;
-/// assert_eq!(peer_cq.wait(timeout)?.data(), b"entry");
-/// # Ok(()) }).unwrap();
-/// ```
 #[derive(Clone)]
 pub struct Span {
     pub(super) region: Arc<Region>,

@@ -1,29 +1,18 @@
 //! The local memory of a request, and its scatter/gather list.
 
 use std::mem::{MaybeUninit, transmute};
+use std::ops::Range;
+use std::sync::Arc;
 
 use super::region::Region;
-use crate::{Buf, Frozen, Span, raw};
+use crate::{Buf, Frozen, Pd, Span, raw};
 
 /// The local memory of a request. It moves in at the post, and out in the [`Completion`](crate::Completion).
 ///
 /// Calls take `impl Into<Local>`: pass a [`Buf`], a [`Frozen`], a [`Span`], `()`, or an array or `Vec` of them.
-///
-/// ```
-/// use ferroce::Local;
-///
-/// # include!(concat!(env!("CARGO_MANIFEST_DIR"), "/doc/pair.rs"))(|pd, qp, cq, peer, peer_cq, timeout| {
-/// peer.recv([pd.alloc(4)?, pd.alloc(4096)?], 1)?; // scatters to a header and a body
-/// let header = pd.alloc_from(b"head")?.freeze();
-/// qp.send([Local::from(header), pd.alloc_from(b"and body")?.into()], 2)?;
-///
-/// let local = peer_cq.wait(timeout)?.into_local();
-/// let [header, body] = local.pieces() else { unreachable!() };
-/// assert_eq!((header.bytes(), body.bytes()), (Some(&b"head"[..]), Some(&b"and body"[..])));
-/// # Ok(()) }).unwrap();
-/// ```
 #[derive(Debug, Default)]
 #[non_exhaustive]
+#[doc(alias("ibv_sge", "sg_list"))]
 pub enum Local {
     /// No memory: an empty message, inline data, or a receive that only takes an immediate.
     #[default]
@@ -94,22 +83,26 @@ impl Gather {
             (Local::Frozen(Frozen { buf, range }), Direction::Out | Direction::Inline) => {
                 (&buf.region, buf.addr() + range.start as u64, range.len())
             }
-            (Local::Frozen(_), _) => return Err("a frozen buffer cannot be filled"),
+            (Local::Frozen(_), _) => return Err(FROZEN),
             (Local::Span(_), Direction::Inline) => return Err("exposed memory cannot be sent inline"),
             (Local::Span(span), Direction::Receive) if !span.region.takes_receives() => {
                 return Err("a receive needs exposed memory with LOCAL_WRITE, and neither a chosen iova nor a dma-buf");
             }
             (Local::Span(span), _) => (&span.region, span.iova(), span.range.len()),
             (Local::None, _) => return Ok(raw::Sge::default()),
-            (Local::List(_), _) => return Err("a scatter/gather list cannot hold another list"),
+            (Local::List(_), _) => return Err(NESTED),
         };
-        if region.device_id != self.device_id {
-            return Err("the memory is registered with another Device than the queue's");
-        }
-        Ok(raw::Sge { addr, length: u32::try_from(len).map_err(|_| TOO_LONG)?, lkey: region.mr.lkey })
+        let lkey = if region.device_id == self.device_id {
+            region.mr.lkey
+        } else {
+            region.lkey_on(self.device_id).ok_or("the memory is registered with another Device than the queue's")?
+        };
+        Ok(raw::Sge { addr, length: u32::try_from(len).map_err(|_| TOO_LONG)?, lkey })
     }
 }
 
+const FROZEN: &str = "a frozen buffer cannot be filled";
+const NESTED: &str = "a scatter/gather list cannot hold another list";
 const TOO_LONG: &str = "a request cannot move 4 GiB or more";
 
 impl Local {
@@ -133,20 +126,70 @@ impl Local {
     }
 
     /// The buffer, if this is one [`Buf`].
-    ///
-    /// ```
-    /// use ferroce::Local;
-    ///
-    /// # include!(concat!(env!("CARGO_MANIFEST_DIR"), "/doc/device.rs"))(|device, pd, cq, timeout| {
-    /// assert!(Local::from(pd.alloc(8)?).into_buf().is_some());
-    /// assert!(Local::from(pd.alloc(8)?.freeze()).into_buf().is_none());
-    /// # Ok(()) }).unwrap();
-    /// ```
     #[inline]
     pub fn into_buf(self) -> Option<Buf> {
         match self {
             Self::Buf(buf) => Some(buf),
             _ => None,
+        }
+    }
+
+    /// The region of a piece, and the bytes of it that a send request moves.
+    #[inline]
+    fn extent(&self) -> Option<(&Arc<Region>, Range<usize>)> {
+        match self {
+            Self::Buf(buf) => Some((&buf.region, buf.offset()..buf.offset() + buf.used())),
+            Self::Frozen(Frozen { buf, range }) => {
+                Some((&buf.region, buf.offset() + range.start..buf.offset() + range.end))
+            }
+            Self::Span(span) => Some((&span.region, span.range())),
+            Self::None | Self::List(_) => None,
+        }
+    }
+
+    /// How many bytes a send request moves.
+    #[inline]
+    pub(crate) fn len(&self) -> usize {
+        self.pieces().iter().filter_map(Self::extent).map(|(_, range)| range.len()).sum()
+    }
+
+    /// Makes sure that QPs of `pd` can use it, since a device answers any other memory by breaking the QP.
+    /// Memory of another device is registered here too, unless that would give peers a key.
+    #[inline]
+    pub(crate) fn admit(&self, pd: &Pd) -> crate::Result<()> {
+        self.pieces().iter().try_for_each(|piece| match piece.extent() {
+            Some((region, _)) if !region.pd.is(pd) => region.mr_in(pd, !matches!(piece, Self::Span(_))).map(drop),
+            _ => Ok(()),
+        })
+    }
+
+    /// Its bytes in order, as spans of at most `limit` bytes, for requests that send them or, if `filled`, fill them.
+    ///
+    /// # Safety
+    ///
+    /// While a request holds one of the spans, it is not used, and dropped only by [`retire`](Self::retire). The program
+    /// gets none of them.
+    pub(crate) unsafe fn spans(&self, limit: usize, filled: bool) -> Result<Vec<Span>, &'static str> {
+        let mut spans = Vec::new();
+        for piece in self.pieces() {
+            match (piece, piece.extent()) {
+                (Self::Frozen(_), _) if filled => return Err(FROZEN),
+                (Self::List(_), _) => return Err(NESTED),
+                (_, None) => {}
+                (_, Some((region, all))) => spans.extend(
+                    (all.clone().step_by(limit))
+                        .map(|start| Span { region: Arc::clone(region), range: start..all.end.min(start + limit) }),
+                ),
+            }
+        }
+        Ok(spans)
+    }
+
+    /// Drops memory whose [`spans`](Self::spans) a device may still use. They keep its region, and this keeps a pool
+    /// from ever handing the buffer out again.
+    pub(crate) fn retire(self) {
+        for (region, range) in self.pieces().iter().filter_map(Self::extent).filter(|(_, range)| !range.is_empty()) {
+            region.chunks.iter().for_each(|chunks| chunks.share(range.start));
         }
     }
 

@@ -5,6 +5,7 @@ mod builder;
 mod domain;
 mod exposed;
 mod local;
+mod owner;
 mod pool;
 mod refused;
 mod region;

@@ -1,11 +1,15 @@
 //! Many buffers from one registration.
 
-use std::sync::Arc;
-use std::sync::atomic::Ordering;
+use std::sync::atomic::{Ordering, fence};
+use std::sync::{Arc, Mutex};
+use std::task::{Context, Poll};
+use std::time::Duration;
 
 use super::region::Region;
+use crate::error::constant_error;
 use crate::sync::{ArrayQueue, AtomicUsize};
-use crate::{Buf, Error, Result};
+use crate::waiting::{Deadline, Mode, Ticket, Waiters, block_on};
+use crate::{Buf, Error, Pd, Result, lock};
 
 /// Keeps buffers that different threads fill out of each other's cache lines.
 const ALIGNMENT: usize = 64;
@@ -15,13 +19,14 @@ const ALIGNMENT: usize = 64;
 /// Taking and returning neither allocate nor register. Clones are the same pool, and buffers may outlive them all.
 ///
 /// ```
-/// # include!(concat!(env!("CARGO_MANIFEST_DIR"), "/doc/device.rs"))(|device, pd, cq, timeout| {
-/// let pool = pd.pool(16, 4096)?;
-/// let buf = pool.get().expect("a free buffer");
-/// assert_eq!((buf.len(), pool.available()), (pool.buffer_len(), 15));
-/// drop(buf);
-/// assert_eq!(pool.available(), 16);
-/// # Ok(()) }).unwrap();
+/// let pd = ferroce::Device::builder().device("soft").free_port().open()?.alloc_pd()?;
+/// let pool = pd.pool(1, 4096)?;
+/// let only = pool.get().expect("a free buffer");
+/// assert!(pool.get().is_none());
+///
+/// std::thread::spawn(move || drop(only));
+/// assert_eq!(pool.wait(None)?.len(), 4096);
+/// # Ok::<(), Box<dyn std::error::Error>>(())
 /// ```
 #[derive(Clone)]
 pub struct Pool {
@@ -37,6 +42,9 @@ pub(super) struct Chunks {
     /// How many `Buf`s lie in each chunk.
     users: Box<[AtomicUsize]>,
     free: ArrayQueue<usize>,
+    waiters: Mutex<Waiters>,
+    /// How many of those there are, so that a release need not lock.
+    waiting: std::sync::atomic::AtomicUsize,
 }
 
 impl Chunks {
@@ -52,6 +60,53 @@ impl Chunks {
         let index = self.index(offset);
         if self.users[index].fetch_sub(1, Ordering::AcqRel) == 1 {
             self.free.push(index).expect("the queue has room for every chunk");
+            // With the fence in `Waiter::poll`: either that finds the chunk, or this finds the waiter.
+            fence(Ordering::SeqCst);
+            if self.waiting.load(Ordering::Relaxed) > 0 {
+                self.wake_one();
+            }
+        }
+    }
+
+    #[cold]
+    fn wake_one(&self) {
+        self.with_waiters(Waiters::pop).into_iter().for_each(|(_, waker)| waker.wake());
+    }
+
+    fn with_waiters<T>(&self, call: impl FnOnce(&mut Waiters) -> T) -> T {
+        let mut waiters = lock(&self.waiters);
+        let outcome = call(&mut waiters);
+        self.waiting.store(waiters.len(), Ordering::Relaxed);
+        outcome
+    }
+}
+
+/// A call that waits for a buffer.
+struct Waiter<'a> {
+    pool: &'a Pool,
+    ticket: Ticket,
+}
+
+impl Waiter<'_> {
+    fn poll(&mut self, context: &Context<'_>) -> Poll<Buf> {
+        let buf = self.pool.get().or_else(|| {
+            self.pool.chunks().with_waiters(|waiters| waiters.join(&mut self.ticket, context.waker()));
+            fence(Ordering::SeqCst);
+            self.pool.get()
+        });
+        buf.map_or(Poll::Pending, Poll::Ready)
+    }
+}
+
+impl Drop for Waiter<'_> {
+    fn drop(&mut self) {
+        let chunks = self.pool.chunks();
+        // It may have been woken for a buffer that it did not take.
+        if self.ticket.is_issued()
+            && chunks.with_waiters(|all| all.remove(self.ticket)).is_none()
+            && self.pool.available() > 0
+        {
+            chunks.wake_one();
         }
     }
 }
@@ -66,7 +121,8 @@ impl Pool {
         let free = ArrayQueue::new(count);
         (0..count).for_each(|index| free.push(index).expect("the queue has room for every chunk"));
         let users = (0..count).map(|_| AtomicUsize::new(0)).collect();
-        region.chunks = Some(Chunks { stride: total / count, users, free });
+        region.chunks =
+            Some(Chunks { stride: total / count, users, free, waiters: Mutex::default(), waiting: 0.into() });
         Ok(Self { region: Arc::new(region), len })
     }
 
@@ -75,14 +131,6 @@ impl Pool {
     }
 
     /// A buffer at its full length, or `None` if all are in use. It holds whatever its last user left.
-    ///
-    /// ```
-    /// # include!(concat!(env!("CARGO_MANIFEST_DIR"), "/doc/device.rs"))(|device, pd, cq, timeout| {
-    /// let pool = pd.pool(1, 4096)?;
-    /// let only = pool.get();
-    /// assert!(only.is_some() && pool.get().is_none());
-    /// # Ok(()) }).unwrap();
-    /// ```
     #[inline]
     pub fn get(&self) -> Option<Buf> {
         let chunks = self.chunks();
@@ -90,6 +138,29 @@ impl Pool {
         chunks.users[index].store(1, Ordering::Relaxed);
         // SAFETY: the chunk was free, so no `Buf` lies in it.
         Some(unsafe { Buf::part(Arc::clone(&self.region), index * chunks.stride, self.len) })
+    }
+
+    /// As [`get`](Self::get), but waits for a buffer to return. Fails with `ETIMEDOUT`; `None` waits for ever.
+    pub fn wait(&self, timeout: impl Into<Option<Duration>>) -> Result<Buf> {
+        block_on(self.wait_in(Mode::Blocking, timeout.into()))
+    }
+
+    /// As [`wait`](Self::wait). Waiters are woken oldest first, and dropping the future loses nothing.
+    #[cfg(feature = "tokio")]
+    pub async fn wait_async(&self) -> Buf {
+        self.wait_in(Mode::Tokio, None).await.expect("only a timeout or a blocking wait can fail")
+    }
+
+    async fn wait_in(&self, mode: Mode, timeout: Option<Duration>) -> Result<Buf> {
+        let (provider, mut waiter) =
+            (self.region.pd.device().as_raw(), Waiter { pool: self, ticket: Ticket::default() });
+        let buf = mode.wait(&**provider, &Deadline::after(provider, timeout), |context| waiter.poll(context)).await?;
+        buf.ok_or_else(|| constant_error!(ETIMEDOUT, "no buffer returned to the pool in time"))
+    }
+
+    /// As [`Buf::register_in`], for all its buffers.
+    pub fn register_in(&self, pd: &Pd) -> Result<()> {
+        self.region.mr_in(pd, true).map(drop)
     }
 
     /// How many buffers are free now.

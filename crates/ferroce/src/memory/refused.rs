@@ -5,18 +5,6 @@ use std::{fmt, io};
 use crate::{Error, Local};
 
 /// A call that took something by value, failed, and gives it back. `?` keeps only the error.
-///
-/// ```
-/// use ferroce::{Errno, QpOptions, Refused};
-///
-/// # include!(concat!(env!("CARGO_MANIFEST_DIR"), "/doc/device.rs"))(|device, pd, cq, timeout| {
-/// let mut unconnected = pd.rc_qp(&cq, &QpOptions::new())?;
-/// let Refused { error, value } = unconnected.send(pd.alloc_from(b"hello")?, 1).unwrap_err();
-/// assert_eq!(error.errno(), Errno::EINVAL);
-/// assert_eq!(&value.into_buf().unwrap()[..], b"hello");
-/// # Ok(()) }).unwrap();
-/// ```
-#[derive(Debug)]
 pub struct Refused<T = Local> {
     /// Why the call failed.
     pub error: Error,
@@ -30,7 +18,14 @@ impl<T> fmt::Display for Refused<T> {
     }
 }
 
-impl<T: fmt::Debug> std::error::Error for Refused<T> {}
+/// It leaves out the value, which may be gigabytes.
+impl<T> fmt::Debug for Refused<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Refused").field("error", &self.error).finish_non_exhaustive()
+    }
+}
+
+impl<T> std::error::Error for Refused<T> {}
 
 impl<T> From<Refused<T>> for Error {
     #[cold]

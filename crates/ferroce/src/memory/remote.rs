@@ -8,21 +8,8 @@ use crate::{Error, Result};
 const FORMAT: Format<{ RemoteRegion::LEN }> = Format { name: "a remote region", tag: *b"FRM", version: 1 };
 
 /// The address, length and key of memory that a peer exposes. It is plain data; the peer's device checks each use.
-///
-/// ```
-/// use ferroce::{Access, RemoteRegion};
-///
-/// # include!(concat!(env!("CARGO_MANIFEST_DIR"), "/doc/pair.rs"))(|pd, qp, cq, peer, peer_cq, timeout| {
-/// let table = pd.expose(4096, Access::REMOTE_READ)?;
-/// table.write(64, b"hello")?;
-/// let message = table.remote().to_bytes(); // for the peer, by any means
-///
-/// let remote = RemoteRegion::from_bytes(&message)?;
-/// peer.read(pd.alloc(5)?, remote.slice(64..)?, 1)?;
-/// assert_eq!(peer_cq.wait(timeout)?.data(), b"hello");
-/// # Ok(()) }).unwrap();
-/// ```
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[doc(alias("rkey", "remote_addr"))]
 pub struct RemoteRegion {
     /// The first byte, as the peer's region counts.
     pub addr: u64,

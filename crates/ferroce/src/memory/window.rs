@@ -10,23 +10,7 @@ use crate::{Access, Errno, Error, Local, MwType, Pd, Refused, RemoteRegion, Resu
 /// [`Qp::bind`](crate::Qp::bind) binds it. Dropping it ends the access, but only once the completions of its binds
 /// have been polled; [`close`](Self::close) makes sure. It keeps the memory that it was last bound to registered until
 /// it is dropped or bound elsewhere.
-///
-/// ```
-/// use ferroce::{Access, MwType};
-///
-/// # include!(concat!(env!("CARGO_MANIFEST_DIR"), "/doc/pair.rs"))(|pd, qp, cq, peer, peer_cq, timeout| {
-/// let memory = pd.expose(4096, Access::MW_BIND | Access::LOCAL_WRITE)?; // peers have no rights of their own
-/// let mut window = pd.window(MwType::Type2)?;
-/// let handle = window.as_raw();
-/// let slot = qp.bind(&mut window, memory.span(64..69)?, Access::REMOTE_WRITE, 1)?;
-/// cq.wait(timeout)?.result()?;
-/// assert_eq!((window.as_raw(), window.mw_type(), window.rkey()), (handle, MwType::Type2, slot.rkey));
-///
-/// peer.write(pd.alloc_from(b"hello")?, slot, 2)?;
-/// peer_cq.wait(timeout)?.result()?;
-/// assert_eq!(memory.to_vec(64..69)?, b"hello");
-/// # Ok(()) }).unwrap();
-/// ```
+#[doc(alias("ibv_mw", "MemoryWindow"))]
 pub struct Window {
     shared: Arc<Shared>,
     mw_type: MwType,
@@ -81,21 +65,7 @@ impl Window {
     /// Ends the window. Once this succeeds, peers have no access through it.
     ///
     /// Fails with `EBUSY` until the completions of its binds have been polled.
-    ///
-    /// ```
-    /// use ferroce::{Access, MwType, WcStatus};
-    ///
-    /// # include!(concat!(env!("CARGO_MANIFEST_DIR"), "/doc/pair.rs"))(|pd, qp, cq, peer, peer_cq, timeout| {
-    /// let memory = pd.expose(4096, Access::MW_BIND)?;
-    /// let mut window = pd.window(MwType::Type1)?;
-    /// let remote = qp.bind(&mut window, memory.span(..)?, Access::REMOTE_READ, 1)?;
-    /// cq.wait(timeout)?.result()?;
-    /// window.close()?;
-    ///
-    /// peer.read(pd.alloc(8)?, remote, 2)?;
-    /// assert_eq!(peer_cq.wait(timeout)?.status(), WcStatus::RemoteAccess);
-    /// # Ok(()) }).unwrap();
-    /// ```
+    #[doc(alias = "ibv_dealloc_mw")]
     pub fn close(mut self) -> Result<(), Refused<Self>> {
         let closed = match Arc::get_mut(&mut self.shared) {
             None => Err(Errno::EBUSY.because("a bind of the window is still in flight; poll its CQ")),

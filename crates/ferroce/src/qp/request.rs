@@ -1,5 +1,7 @@
 //! Requests for a send queue.
 
+mod queued;
+
 use crate::memory::{Binding, Direction};
 use crate::raw::{SendFlags, SendOp};
 use crate::{Destination, Local, QpType, RemoteRegion, Span, WcOpcode, raw};
@@ -195,11 +197,6 @@ impl<'a> Request<'a> {
     #[inline]
     pub fn unsignaled(mut self) -> Self {
         self.flags -= SendFlags::SIGNALED;
-        self
-    }
-
-    pub(crate) fn signaled(mut self) -> Self {
-        self.flags |= SendFlags::SIGNALED;
         self
     }
 

@@ -14,8 +14,15 @@ fn listening() -> (Pd, ConnectionOptions, Listener) {
     (pd, options, listener)
 }
 
-fn connected() -> [Connection; 2] {
-    let (_, options, mut listener) = listening();
+/// A client and its server.
+pub(crate) fn connected() -> [Connection; 2] {
+    connected_with(|options| options)
+}
+
+pub(crate) fn connected_with(change: impl Fn(ConnectionOptions) -> ConnectionOptions) -> [Connection; 2] {
+    let device = device();
+    let options = change(ConnectionOptions::new().pd(&device.alloc_pd().unwrap()));
+    let mut listener = options.listen(any_port(&device)).unwrap();
     let address = listener.local_addr();
     let mut ends = scope(|scope| {
         let server = scope.spawn(|| listener.accept().unwrap());
@@ -34,13 +41,13 @@ fn private_data_goes_both_ways_and_the_server_may_speak_first() {
             let incoming = listener.request(PATIENCE).unwrap();
             assert_eq!(incoming.private_data()[..6], *b"hello\0");
             let exposed = incoming.pd().expose(8, Access::REMOTE_WRITE).unwrap();
-            let mut server = incoming.accept(&exposed.remote().to_bytes()).unwrap();
+            let server = incoming.accept(&exposed.remote().to_bytes()).unwrap();
             server.send(b"go").unwrap();
             assert_eq!(server.recv().unwrap().unwrap().imm(), Some(9));
             assert_eq!(exposed.to_vec(..4).unwrap(), b"data");
             assert!(server.recv().unwrap().is_none());
         });
-        let mut client = options.private_data(b"hello").connect(address).unwrap();
+        let client = options.private_data(b"hello").connect(address).unwrap();
         assert_eq!(client.peer_addr(), address);
         let remote = ferroce::RemoteRegion::from_bytes(client.private_data()).unwrap();
         assert_eq!(client.recv().unwrap().unwrap().data(), b"go");
@@ -100,7 +107,7 @@ fn a_qp_that_has_moved_tries_no_further_address() {
 
 #[test]
 fn all_that_was_sent_is_read_before_the_end() {
-    let [mut client, mut server] = connected();
+    let [client, server] = connected();
     fails(client.send(&[0; 4097]), Errno::EINVAL, "max_message");
     scope(|scope| {
         scope.spawn(move || (0..50).for_each(|n| client.send(&[n; 300]).unwrap()));
@@ -114,7 +121,7 @@ fn all_that_was_sent_is_read_before_the_end() {
 #[test]
 fn a_peer_that_reads_and_leaves_at_once_has_still_acknowledged() {
     for _ in 0..20 {
-        let [mut client, mut server] = connected();
+        let [client, server] = connected();
         scope(|scope| {
             scope.spawn(move || client.recv().unwrap().unwrap());
             server.send(b"bye").unwrap();
@@ -136,14 +143,18 @@ fn a_client_that_gave_up_does_not_disturb_the_next() {
 
 #[test]
 fn closing_waits_for_the_peers_answer() {
-    let [mut client, _deaf] = connected();
+    // A link answers only when its program looks at it.
+    let (pd, options, mut listener) = listening();
+    let (address, cq) = (listener.local_addr(), pd.device().create_cq(8).unwrap());
+    let mut qp = pd.rc_qp(&cq, &QpOptions::new()).unwrap();
+    let (mut client, _deaf) = scope(|scope| {
+        let server = scope.spawn(|| listener.request(PATIENCE).unwrap().accept_qp(&mut qp, &[]).unwrap());
+        (options.connect(address).unwrap(), server.join().unwrap())
+    });
     client.set_timeout(Duration::from_millis(10));
     fails(client.close(), Errno::ETIMEDOUT, "did not disconnect");
-    let [client, mut server] = connected();
-    scope(|scope| {
-        scope.spawn(|| assert!(server.recv().unwrap().is_none()));
-        client.close().unwrap();
-    });
+    let [client, server] = connected();
+    client.close().unwrap();
     server.close().unwrap();
 }
 
@@ -151,7 +162,7 @@ fn closing_waits_for_the_peers_answer() {
 fn a_failed_request_disconnects() {
     let (pd, options, _) = listening();
     // The client's QP gets the server's `rnr_retry`, and the server's QP survives the client's giving up.
-    let impatient = options.clone().qp(QpOptions::new().recv_depth(1).rnr_retry(0));
+    let impatient = options.clone().max_unread(1).qp(QpOptions::new().recv_depth(1).rnr_retry(0));
     let mut listener = impatient.listen(any_port(pd.device())).unwrap();
     let address = listener.local_addr();
     let (mut client, mut server) = scope(|scope| {
@@ -168,7 +179,7 @@ fn a_failed_request_disconnects() {
 
 #[test]
 fn a_timeout_leaves_the_connection_usable() {
-    let [mut client, mut server] = connected();
+    let [client, mut server] = connected();
     server.set_timeout(Duration::from_millis(10));
     fails(server.recv(), Errno::ETIMEDOUT, "in time");
     server.set_timeout(PATIENCE);
@@ -219,13 +230,15 @@ fn a_datagram_service_is_looked_up() {
 #[test]
 fn connections_survive_dropped_futures() {
     use crate::waiting::{abandon, run};
-    let (_, options, mut listener) = listening();
+    let (pd, options, _) = listening();
+    let options = options.max_unread(1).qp(QpOptions::new().recv_depth(8));
+    let mut listener = options.listen(any_port(pd.device())).unwrap();
     let address = listener.local_addr();
     run(async move {
         abandon(listener.accept_async()).await;
         let server = tokio::spawn(async move { listener.accept_async().await.unwrap() });
-        let mut client = options.connect_async(address).await.unwrap();
-        let mut server = server.await.unwrap();
+        let client = options.connect_async(address).await.unwrap();
+        let server = server.await.unwrap();
         abandon(server.recv_async()).await;
 
         // The server's eight receives fill, so the ninth message waits, and is abandoned in flight.

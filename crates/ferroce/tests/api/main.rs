@@ -2,6 +2,8 @@
 
 mod allocation;
 mod connections;
+mod connections_async;
+mod connections_flow;
 mod explanations;
 mod memory;
 mod ownership;
@@ -64,4 +66,5 @@ fn objects_move_between_threads() {
     fn check<T: Send + Sync>() {}
     check::<(Device, Pd, Cq, RcQp, UcQp, UdQp, Srq, Buf, Frozen, Pool, Exposed, Span, Window, Destination)>();
     check::<(Completion, Request<'_>, Error, Refused, Listener, Incoming, Connection, Link, ConnectionOptions)>();
+    check::<(Pending, Loan<'_>, QpRef<'_>, Session, Message, Stream)>();
 }

@@ -163,3 +163,61 @@ fn descriptors_keep_their_stored_form() {
     bytes[3] = 2;
     fails(Endpoint::from_bytes(&bytes), Errno::EINVAL, "format 2");
 }
+
+#[test]
+fn memory_of_the_programs_is_registered_in_place_and_given_back() {
+    let (pd, mut cq, mut qp) = rig(&soft(), &QpOptions::new());
+    let mut file = tempfile::tempfile().unwrap();
+    file.write_all(b"mapped").unwrap();
+    // SAFETY: nothing else has the file.
+    let source = pd.register_shared(unsafe { memmap2::Mmap::map(&file) }.unwrap()).unwrap();
+    let inbox = vec![0; 8];
+    let address = inbox.as_ptr();
+    qp.recv(pd.register(inbox).unwrap(), 1).unwrap();
+    qp.send(source.clone(), 2).unwrap();
+    let mut done = [(); 2].map(|()| cq.wait(PATIENCE).unwrap());
+    done.sort_by_key(|completion| completion.id());
+    let [received, sent] = done;
+
+    let busy = source.into_inner::<memmap2::Mmap>().unwrap_err();
+    assert_eq!(busy.error.errno(), Errno::EBUSY);
+    drop(sent);
+    let read_only = busy.value.thaw().unwrap_err();
+    assert_eq!(read_only.error.errno(), Errno::EACCES);
+    assert_eq!(&read_only.value.into_inner::<memmap2::Mmap>().unwrap()[..], b"mapped");
+
+    let mut head = received.into_buf().unwrap().into_inner::<Box<[u8]>>().unwrap_err().value;
+    let tail = head.split_off(2);
+    let head = head.into_inner::<Vec<u8>>().unwrap_err().value;
+    drop(tail);
+    let inbox = head.into_inner::<Vec<u8>>().unwrap();
+    assert_eq!((inbox.as_ptr(), &inbox[..]), (address, &b"mapped\0\0"[..]));
+
+    assert_eq!(pd.register([1, 2]).unwrap().into_inner::<[u8; 2]>().unwrap(), [1, 2]);
+    assert!(pd.register(Vec::new()).unwrap().is_empty());
+    assert_eq!(pd.memory().iova(0).register(vec![3]).unwrap_err().value, [3]);
+}
+
+#[test]
+fn shared_bytes_are_never_written_and_taking_them_back_ends_every_key() {
+    let [(pd, ..), (other, mut cq, mut qp)] = [(); 2].map(|()| rig(&soft(), &QpOptions::new()));
+    let mut exposed = pd.expose_shared(bytes::Bytes::from_static(b"static")).unwrap();
+    fails(exposed.write(0, b"x"), Errno::EACCES, "read-only");
+    fails(exposed.reregister(&pd, 6, Access::REMOTE_WRITE), Errno::EACCES, "read-only");
+    let exposed = exposed.revoke().unwrap_err().value;
+
+    let remote = exposed.register_in(&other).unwrap();
+    assert_eq!(exposed.register_in(&other).unwrap(), remote);
+    fails(exposed.register_in(&other.device().alloc_pd().unwrap()), Errno::EINVAL, "another protection domain");
+    let mut read = || qp.read(other.alloc(6).unwrap(), remote, 1).map(|()| cq.wait(PATIENCE).unwrap()).unwrap();
+    assert_eq!(read().data(), b"static");
+    assert_eq!(exposed.into_inner::<bytes::Bytes>().unwrap(), "static");
+    assert!(read().result().is_err());
+}
+
+#[test]
+fn a_failed_registration_returns_the_memory() {
+    let device = ferroce::Device::builder().device("soft").free_port().fault("fail@reg_mr:1").open().unwrap();
+    let refused = device.alloc_pd().unwrap().expose_owned(vec![1, 2], Access::REMOTE_READ).unwrap_err();
+    assert_eq!((refused.error.errno(), refused.value), (Errno::ENOMEM, vec![1, 2]));
+}

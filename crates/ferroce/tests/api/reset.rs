@@ -105,3 +105,42 @@ fn the_connection_manager_removes_bound_identifiers_and_keeps_wildcards() {
     bound_to("127.0.0.1:7471").unwrap();
     cm.destroy_id(bound).unwrap();
 }
+
+#[test]
+fn no_wait_of_a_connection_outlives_a_reset() {
+    use ferroce::{ConnectionOptions, Request, Session};
+    let builder = fragile();
+    let pair = |device: &Device| {
+        let options = ConnectionOptions::new().pd(&device.alloc_pd().unwrap()).max_unread(1).max_transfer(8);
+        let mut listener = options.listen("127.0.0.1:0").unwrap();
+        let address = listener.local_addr();
+        let [mut client, server] = scope(|scope| {
+            let server = scope.spawn(|| listener.accept().unwrap());
+            [options.connect(address).unwrap(), server.join().unwrap()]
+        });
+        client.set_timeout(PATIENCE);
+        (client, server, listener)
+    };
+    let device = builder.open().unwrap();
+    let ((client, _server, mut listener), (caller, callee, _)) = (pair(&device), pair(&device));
+    let ([caller, callee], pd) = ([caller, callee].map(|end| Session::new(end).unwrap()), client.pd());
+    // The server takes only 16 messages, so one stays in flight, and the parts of the WRITE behind it.
+    let mut requests: Vec<_> = (0..17).map(|_| client.submit(Request::send(())).unwrap()).collect();
+    let target = pd.expose(1000, Access::REMOTE_WRITE).unwrap();
+    requests.push(client.submit(Request::write(pd.alloc(1000).unwrap(), target.remote())).unwrap());
+    scope(|scope| {
+        requests.drain(16..).for_each(|request| _ = scope.spawn(|| is_lost(request.wait())));
+        scope.spawn(|| is_lost(client.recv()));
+        scope.spawn(|| is_lost(caller.call(b"unanswered")));
+        scope.spawn(|| is_lost(listener.request(PATIENCE)));
+        let call = callee.recv().unwrap().unwrap();
+        reset(&device);
+        drop(call);
+    });
+    is_lost(listener.request(PATIENCE));
+    is_lost(client.send(b"late"));
+
+    let (client, server, _) = pair(&builder.open().unwrap());
+    client.send(b"again").unwrap();
+    assert_eq!(server.recv().unwrap().unwrap().data(), b"again");
+}
