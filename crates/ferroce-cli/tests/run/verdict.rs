@@ -42,10 +42,22 @@ fn a_finding_fails_the_run_if_its_kind_is_named() {
     assert_eq!(sandbox.shell(&run("--fail-on failed-cal")).status.code(), Some(2));
 }
 
+/// docs/options.md, through a link that puts it into the packaged crate too.
+fn options_page() -> String {
+    std::fs::read_to_string(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/run/options.txt")).unwrap()
+}
+
+#[test]
+fn every_device_option_is_documented() {
+    let text = options_page();
+    for option in ferroce_soft::OPTIONS.iter() {
+        assert!(text.contains(&format!("\n| `--{}", option.name)), "docs/options.md lacks --{}", option.name);
+    }
+}
+
 #[test]
 fn every_documented_kind_can_be_named() {
-    // A link to docs/options.md, so that the packaged crate has it too.
-    let text = std::fs::read_to_string(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/run/options.txt")).unwrap();
+    let text = options_page();
     for (heading, kinds) in [("| Kind | Severity |", KINDS), ("| Kind | When |", STRICT_KINDS)] {
         let rows = text.lines().skip_while(|line| !line.starts_with(heading)).take_while(|line| !line.is_empty());
         let documented: BTreeSet<_> = rows.skip(2).filter_map(|row| row.split('`').nth(1)).collect();
