@@ -94,3 +94,25 @@ fn a_fabric_is_that_of_one_run_and_a_scenario_needs_a_workload() {
     let message = Fabric::parse(&format!("{text}\nsweep.seed = [1, 2]")).unwrap_err().to_string();
     assert!(message.starts_with("scenario:4: the cases and the sweep make 2 runs"), "{message}");
 }
+
+#[test]
+fn trimming_is_counted_and_every_recovery_survives_it() {
+    let runs: [_; 4] = runs(
+        "topology = { kind = 'star', hosts = 5 }\nswitch.trim = true\nworkload = { kind = 'incast', size = '100KB' }
+        transport.go-back-n.timeout = '100us'
+        sweep = { transport.recovery = ['go-back-n', 'irn'], workload.operation = ['write', 'read'] }",
+    );
+    assert!(runs.iter().all(|run| run.completed == 4 && run.trims > 0 && run.pauses == 0), "{runs:?}");
+}
+
+#[test]
+fn a_sprayed_flow_has_the_round_trip_of_each_path() {
+    let runs: [_; 2] = runs(&format!(
+        "{LEAF_SPINE}\ncable.s0-s3.delay = '21us'\ntransport = {{ multipath = 'oblivious', paths = 1024 }}\nlink.rate = '10Gbps'
+        workload = {{ kind = 'incast', senders = 1, size = '1MB' }}\nsweep.workload.operation = ['write', 'read']"
+    ));
+    // Half of the data takes the long link. A cumulative ACK would always wait for that.
+    for rtt in runs.map(|run| run.rtt_ns.unwrap()) {
+        assert_near(rtt.max - rtt.mean, 12e3, 0.5);
+    }
+}

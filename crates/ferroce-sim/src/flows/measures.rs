@@ -120,7 +120,8 @@ impl Simulation {
     }
 
     /// Measures the round trips of the flows that are opened from now on: one for each ACK that answers a WRITE packet
-    /// sent only once. They pile up until [`take_round_trips`](Self::take_round_trips).
+    /// sent only once, and in the multipath mode for each data packet whose first copy arrives. They
+    /// pile up until [`take_round_trips`](Self::take_round_trips).
     ///
     /// ```
     /// use std::time::Duration;

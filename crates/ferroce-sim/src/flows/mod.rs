@@ -167,7 +167,7 @@ impl Simulation {
             return Err(error.into());
         }
         let (id, sender, receiver) = (FlowId(self.flows.len()), ends[0], ends[1]);
-        if self.round_trips.on && !options.read {
+        if self.round_trips.on {
             self.round_trips.watch(id, (source, sender.qp_num), (destination, receiver.qp_num));
         }
         self.meter.0.borrow_mut().flows.push((0, u64::MAX));
@@ -346,7 +346,7 @@ impl Simulation {
                         let kind = packet.headers.opcode.kind();
                         is_reply = matches!(kind, Kind::Acknowledge | Kind::ReadResponse);
                         if kind == Kind::Acknowledge && self.round_trips.on {
-                            self.round_trips.on_ack(now, host, &packet.headers);
+                            self.round_trips.on_ack(now, host, packet);
                         }
                         true
                     });

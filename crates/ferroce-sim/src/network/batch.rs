@@ -94,7 +94,7 @@ impl Network {
                 }
                 Event::Free { port } => match ports[port as usize].from {
                     End::Host(host) => warm(host.into()),
-                    End::Switch(_) => ports[port as usize].ordinary.front().into_iter().for_each(prefetch),
+                    End::Switch(_) => ports[port as usize].front().into_iter().for_each(prefetch),
                 },
                 _ => {}
             }

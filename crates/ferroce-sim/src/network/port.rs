@@ -87,6 +87,16 @@ pub(super) fn time_at(pace: u64, len: u64) -> u64 {
     ((u128::from(len + GAP) * u128::from(pace)) >> 16) as u64
 }
 
+#[inline]
+fn pop_front(queue: &mut VecDeque<Frame>) -> Option<Frame> {
+    let frame = queue.pop_front();
+    if queue.is_empty() {
+        // Back to the ring's start, so that a short queue stays in one cache line.
+        queue.clear();
+    }
+    frame
+}
+
 impl Port {
     pub(super) fn new(from: Node, to: Node, link: &LinkSpec, rng: Rng) -> Self {
         Self {
@@ -134,18 +144,20 @@ impl Port {
     pub(super) fn pop(&mut self, now: u64) -> Option<Frame> {
         if self.has_urgent {
             self.has_urgent = self.urgent.len() > 1;
-            return self.urgent.pop_front();
+            return pop_front(&mut self.urgent);
         }
         if self.paused || self.queue == 0 {
             return None;
         }
-        let frame = self.ordinary.pop_front()?;
+        let frame = pop_front(&mut self.ordinary)?;
         self.set_queue(now, self.queue - u64::from(frame.len));
-        if self.queue == 0 {
-            // Back to the ring's start, so that a short queue stays in one cache line.
-            self.ordinary.clear();
-        }
         Some(frame)
+    }
+
+    /// The frame that is first in line.
+    #[inline]
+    pub(super) fn front(&self) -> Option<&Frame> {
+        if self.has_urgent { self.urgent.front() } else { self.ordinary.front() }
     }
 
     /// Takes back the ordinary frame that came last.

@@ -1,5 +1,6 @@
 //! Programs on the fabric, through the ordinary API. The conformance suite covers the verbs themselves.
 
+mod flow_labels;
 #[cfg(feature = "tokio")]
 mod futures;
 mod replication;
@@ -29,10 +30,15 @@ struct End {
 }
 
 fn pair<Clock>(cluster: &Cluster<Clock>, hosts: [usize; 2]) -> Result<(End, End)> {
+    pair_with(cluster, hosts, QpOptions::new())
+}
+
+fn pair_with<Clock>(cluster: &Cluster<Clock>, hosts: [usize; 2], options: QpOptions) -> Result<(End, End)> {
+    let options = options.send_depth(8).recv_depth(8);
     let end = |host| {
         let device = cluster.device(host)?;
         let (pd, cq) = (device.alloc_pd()?, device.create_cq(16)?);
-        Result::<_>::Ok(End { qp: pd.rc_qp(&cq, &QpOptions::new().send_depth(8).recv_depth(8))?, pd, cq })
+        Result::<_>::Ok(End { qp: pd.rc_qp(&cq, &options)?, pd, cq })
     };
     let (mut first, mut second) = (end(hosts[0])?, end(hosts[1])?);
     first.qp.connect(&second.qp.endpoint())?;
