@@ -2,7 +2,8 @@
 //!
 //! Every later release must read a version 1 file, and give it the same meaning. A new key may be added, with a
 //! default that changes nothing. Anything else needs a new version, read beside this one. `tests/version-1.toml`
-//! has every key, and the tests of this module say what it means.
+//! has every key of the first release, and the tests of this module say what it means. `tests/lab` does that for the
+//! later keys.
 
 mod context;
 mod events;

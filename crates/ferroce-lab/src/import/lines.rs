@@ -20,18 +20,13 @@ pub(super) struct Line<'a> {
 pub(super) fn split(text: &str) -> Vec<Line<'_>> {
     let line =
         |(index, text)| Line { number: index + 1, text: str::split(text, '#').next().unwrap_or_default().trim() };
-    text.lines().enumerate().map(line).filter(|line| !line.text.is_empty()).collect()
+    text.lines().flat_map(|line| line.split('\r')).enumerate().map(line).filter(|line| !line.text.is_empty()).collect()
 }
 
 impl<'a> Line<'a> {
     pub(super) fn problem(&self, cause: impl Into<String>) -> Problem {
-        let hint = if self.text.contains('\r') {
-            "; the file's lines end in a carriage return alone: save it with LF or CRLF"
-        } else if self.text.contains(['\0', char::REPLACEMENT_CHARACTER]) {
-            "; this is not UTF-8 text"
-        } else {
-            ""
-        };
+        let hint =
+            if self.text.contains(['\0', char::REPLACEMENT_CHARACTER]) { "; this is not UTF-8 text" } else { "" };
         Problem { line: self.number, cause: cause.into() + hint }
     }
 

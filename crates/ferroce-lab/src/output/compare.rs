@@ -87,7 +87,16 @@ pub(super) fn across_the_sweep(runs: &[Run]) -> Vec<Plot> {
             series
         };
         let across = Axis::Labels(if key == "case" { String::new() } else { key.into() }, labels.clone());
-        split(title, style, [across, up], groups.iter().map(series).collect())
+        let series: Vec<_> = groups.iter().map(series).collect();
+        let spread = Spread::of(series.iter().flat_map(|series| &series.points).map(|point| point.1));
+        // On a linear scale, one large value would flatten all the others.
+        let up = match (up, spread) {
+            (Axis::Linear(name, scale), Some(all)) if (1.0..all.max / 100.0).contains(&all.curve[0]) => {
+                Axis::Logarithmic(name, scale)
+            }
+            (up, _) => up,
+        };
+        split(title, style, [across, up], series)
     };
     let time = |name| Axis::Linear(name, Scale::NANOSECONDS);
     let plots = [

@@ -5,7 +5,7 @@ use plotters::prelude::*;
 use plotters::style::text_anchor::{HPos, Pos, VPos};
 use unicode_width::UnicodeWidthStr;
 
-use super::axis::{Axis, Fitted, short};
+use super::axis::{Axis, Fitted};
 
 /// Okabe and Ito's colours, which colour-blind readers can tell apart, with grey for their yellow.
 const COLOURS: [RGBColor; 8] = [
@@ -22,7 +22,7 @@ pub(super) const MOST_SERIES: usize = COLOURS.len();
 
 // In pixels. Text is not measured, since the reader's browser chooses the font.
 const WIDTH: i32 = 540;
-const LEFT: i32 = 66;
+const LEFT: i32 = 76;
 const RIGHT: i32 = 28;
 const CHART_HEIGHT: i32 = 250;
 const TEXT_HEIGHT: i32 = 16;
@@ -107,7 +107,8 @@ impl Plot {
         for (series, colour) in self.series.iter().zip(COLOURS) {
             if !series.name.is_empty() && !series.points.is_empty() {
                 let name = cut(&series.name, ((WIDTH - LEFT - 22) / CHARACTER_WIDTH) as usize);
-                let width = 22 + name.width() as i32 * CHARACTER_WIDTH;
+                let capitals = name.chars().filter(|c| c.is_uppercase()).count();
+                let width = 22 + (name.width() + capitals / 2) as i32 * CHARACTER_WIDTH;
                 if x + width > WIDTH {
                     (x, y) = (LEFT, y + TEXT_HEIGHT + 2);
                 }
@@ -154,11 +155,14 @@ impl Plot {
             let shift = (index as f64 - (count - 1.0) / 2.0) * width;
             if self.style == Style::Bars {
                 let bar = |&(x, y): &(f64, f64)| [(x + shift - 0.46 * width, 0.0), (x + shift + 0.46 * width, y)];
-                chart.draw_series(series.points.iter().map(|point| Rectangle::new(bar(point), colour.filled())))?;
+                // Alone, each bar has the colour of its run's line in the other plots.
+                let own = |x: f64| COLOURS.get(x as usize).filter(|_| count == 1.0 && labels.len() <= MOST_SERIES);
+                let bar = |point: &(f64, f64)| Rectangle::new(bar(point), own(point.0).unwrap_or(&colour).filled());
+                chart.draw_series(series.points.iter().map(bar))?;
                 for (x, y) in series.points.iter().filter(|_| bars <= 14) {
                     let top = series.ranges.iter().find(|range| range.0 == *x).map_or(*y, |range| range.2);
                     let (x, top) = chart.backend_coord(&(x + shift, top));
-                    text(area, &short(y / up.unit), (x, top - TEXT_HEIGHT), HPos::Center)?;
+                    text(area, &up.show(*y), (x, top - TEXT_HEIGHT), HPos::Center)?;
                 }
             } else {
                 let line = LineSeries::new(series.points.iter().copied(), colour.filled().stroke_width(2));

@@ -114,6 +114,7 @@ fn line_ends_tabs_comments_and_encodings_change_nothing() {
             text.to_uppercase().replace("GBPS", "Gbps").replace(' ', " \t").replace('\n', " # a note\r\n")
         );
         assert_eq!(read(windows.as_bytes()), read(text.as_bytes()));
+        assert_eq!(read(text.replace('\n', "\r").as_bytes()), read(text.as_bytes()));
         assert_eq!(read(&Vec::from_iter(windows.encode_utf16().flat_map(u16::to_le_bytes))), read(text.as_bytes()));
     }
 }
@@ -193,7 +194,6 @@ fn a_wrong_topology_file_is_refused_with_its_line_and_cause() {
     for (text, old, new, line, cause) in cases {
         refused(TOPOLOGY, &text.replacen(old, new, 1), line, cause);
     }
-    refused(TOPOLOGY, &NODES.replace('\n', "\r"), 1, "carriage return alone");
 }
 
 #[test]
