@@ -1,5 +1,5 @@
 //! The papers' claims, on the built-in scenarios themselves, cut down to what a debug build runs in a second or two.
-//! `docs/experiments.md` has the full results.
+//! The comments in their files have the full results.
 
 use ferroce_lab::{Run, Scenario};
 
@@ -82,7 +82,7 @@ fn go_back_n_loses_a_round_trip_for_each_packet_and_irn_does_not() {
     assert!(irn.retransmits * 20 < heavy.retransmits && irn.throughput_bps > 1.5 * heavy.throughput_bps);
 }
 
-/// Checks a figure of every run of a built-in scenario against `docs/experiments.md`.
+/// Checks a figure of every run of a built-in scenario against the results in its file.
 fn documented(name: &str, columns: &[(Figure, &[f64], f64)]) {
     let report = Scenario::builtin(name).unwrap().run().unwrap();
     println!("{report}");
