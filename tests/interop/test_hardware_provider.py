@@ -1,6 +1,8 @@
 """The conformance suite, an example and `ferroce perf`, from the same binaries on Soft-RoCE and on the soft device."""
 
+import json
 import re
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -35,10 +37,33 @@ def spare_link(guest):
     guest.run("sh", "-ec", "rdma link delete rxe1; ip link delete dummy1")
 
 
-def test_the_suite_on_soft_roce(guest, suite):
-    result = guest.run(suite, env=ON_RXE, timeout=LONG)
-    assert "rxe0 (Hardware" in result.stderr
-    conforms(result)
+def test_the_installed_suite_on_soft_roce(guest, built):
+    report = json.loads(guest.run(built.ferroce, "conformance", "--device", "rxe0", "--json", timeout=LONG).stdout)
+    assert (report["device"]["name"], report["device"]["kind"], report["failed"]) == ("rxe0", "hardware", 0)
+    assert report["passed"] > 10 * report["skipped"]
+    assert not [case for case in report["cases"] if "GID table" in case.get("reason", "")]
+
+
+def test_the_safe_apis_connections_on_the_kernels_manager(guest, built):
+    tests = (built.test("api", debug=True), "connections", "--test-threads=2")
+    conforms(guest.run(*tests, env={"FERROCE_TEST_DEVICE": "rxe0"}, timeout=LONG))
+
+
+@pytest.mark.usefixtures("spare_link")
+def test_a_container_defaults_to_its_own_address(guest, built):
+    # The container's interface gets the index of dummy1, which does not make the host's entries its own.
+    index = guest.run("cat", "/sys/class/net/dummy1/ifindex").stdout.strip()
+    script = f"""
+        ip link add decoy index {index} type dummy
+        nsenter --net=/proc/$PPID/ns/net ip link add inner link dummy1 netns $$ type macvlan
+        ip link set inner up
+        ip address add 203.0.113.2/24 dev inner
+        until "$0" devices | grep -q 203.0.113.2; do sleep 0.1; done
+        "$0" devices --json"""
+    listing = guest.run("unshare", "--net", "sh", "-ec", script, built.ferroce, timeout=LONG).stdout
+    (device,) = [device for device in json.loads(listing)["devices"] if device["name"] == "rxe1"]
+    defaults = {gid["address"]: gid["default"] for gid in device["ports"][0]["gids"]}
+    assert (defaults["203.0.113.1"], defaults["203.0.113.2"]) == (False, True)
 
 
 def test_the_suite_on_soft_roce_linked_through_rdma_sys(guest, built):
@@ -66,6 +91,23 @@ def test_the_hardware_provider_addresses_by_lid(veth, suite):
     env = {"FERROCE_DEVICE": "stand-in:ferroce0", "FERROCE_TEST_ADDRESS": host.address}
     skipped = conforms(host.run(*host.rdma(suite, options=["--link-layer", "infiniband"]), env=env, timeout=LONG))
     assert all("ipv6" in case or "header_of_ipv4" in case for case in skipped)
+
+
+@pytest.mark.parametrize("cleanup", [{}, {"RDMAV_ALLOW_DISASSOC_DESTROY": "1"}], ids=["destroy_fails", "destroy_works"])
+def test_the_hardware_provider_recovers_from_a_reset(host, suite, cleanup):
+    command = host.rdma(suite, "process::a_reset", options=["--fault", "reset@create_srq:1"])
+    assert conforms(host.run(*command, env={"FERROCE_DEVICE": "stand-in:ferroce0", **cleanup})) == []
+
+
+def test_what_the_provider_assumes_of_libmlx5():
+    """These are the values in ferroce-verbs' mlx5.rs."""
+    source = """
+        #include <infiniband/mlx5dv.h>
+        _Static_assert(sizeof(struct mlx5dv_qp_init_attr) == 40, "size");
+        _Static_assert(offsetof(struct mlx5dv_qp_init_attr, create_flags) == 8, "offset");
+        _Static_assert(MLX5DV_QP_INIT_ATTR_MASK_QP_CREATE_FLAGS == 1, "mask");
+        _Static_assert(MLX5DV_QP_CREATE_DISABLE_SCATTER_TO_CQE == 8, "flag");"""
+    subprocess.run(["cc", "-fsyntax-only", "-xc", "-"], input=source, text=True, check=True)
 
 
 def test_valgrind_finds_nothing(host, suite):

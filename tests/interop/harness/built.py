@@ -27,13 +27,17 @@ class Built:
     def example(self, name: str) -> Path:
         return self.stage(self._target / "examples" / name)
 
-    def test(self, name: str, *, linked: bool = False) -> Path:
-        """The newest binary of a test target; with `linked`, the one built with the rdma-sys feature."""
-        programs = [path for path in self._target.glob(f"deps/{name}-*") if not path.suffix]
+    def test(self, name: str, *, linked: bool = False, debug: bool = False) -> Path:
+        """The newest binary of a test target.
+
+        With `linked`, it is the one built with the rdma-sys feature; with `debug`, the one that `cargo test` built.
+        """
+        target = TARGET / "debug" if debug else self._target
+        programs = [path for path in target.glob(f"deps/{name}-*") if not path.suffix]
         for program in sorted(programs, key=os.path.getmtime, reverse=True):
             if _links_libibverbs(program) == linked:
                 return self.stage(program)
-        missing(f"the test {name} is not built in {self._target}" + (" with rdma-sys" if linked else ""))
+        missing(f"the test {name} is not built in {target}" + (" with rdma-sys" if linked else ""))
 
     def c_program(self, source: Path, *flags: str, compiler: str = "cc") -> Path:
         """Compile a C file against the real libibverbs and librdmacm, once for each set of flags."""
