@@ -8,7 +8,7 @@ use anyhow::{Context, Result};
 use ferroce::raw::cm::{
     CmChannel, CmEvent, CmEventKind as Kind, CmId, CmOption, ConnParam, ConnectionManager, PortSpace,
 };
-use ferroce::{Errno, Gid, QpState, RcQp, WcOpcode};
+use ferroce::{DeviceKind, Errno, Gid, QpState, RcQp, WcOpcode};
 
 use crate::connections::options;
 use crate::rig;
@@ -338,9 +338,12 @@ fn a_qps_path_options_override_the_managers(a: &mut Side, b: &mut Side) -> Resul
     let serve = || Ok(listener.request(PATIENCE)?.accept_qp(&mut peer, &[])?);
     let _links = rig::together(serve, || Ok(client.connect_qp(&mut qp, address)?))?;
     for path in [qp.query()?.av, peer.query()?.av].map(|path| path.expect("a path")) {
-        // Soft-RoCE does not keep the service level, which on Ethernet is only a VLAN's priority.
+        // On Ethernet the service level is only a VLAN's priority, which drivers need not keep.
         assert!(path.sl == 1 || !a.is_infiniband(), "{path:?}");
-        assert!(path.grh.is_none_or(|route| (route.hop_limit, route.flow_label) == (9, 0x12345)), "{path:?}");
+        assert!(path.grh.is_none_or(|route| route.flow_label == 0x12345), "{path:?}");
+        // On RoCE v2, Linux puts the hop limit of the IP route in its place.
+        let is_routed = a.device.kind() == DeviceKind::Hardware && !a.is_infiniband();
+        assert!(is_routed || path.grh.is_none_or(|route| route.hop_limit == 9), "{path:?}");
     }
     Ok(())
 }

@@ -23,7 +23,9 @@ pub(crate) fn can_build(send_ops_flags: u64, request: &SendWr<'_>) -> bool {
         SendOp::CompareSwap { remote, .. } if remote.addr % 8 == 0 => IBV_QP_EX_WITH_ATOMIC_CMP_AND_SWP,
         _ => return false,
     };
-    send_ops_flags & needed != 0 && (request.sg_list.len() == 1 || !request.flags.contains(SendFlags::INLINE))
+    // Soft-RoCE's builder for a longer list miscounted its length until rdma-core's commit 406cd2ad0, in 2026.
+    let fewest = usize::from(request.flags.contains(SendFlags::INLINE));
+    send_ops_flags & needed != 0 && (fewest..=1).contains(&request.sg_list.len())
 }
 
 /// Posts all of `batch` or, unless only the doorbell fails, none.

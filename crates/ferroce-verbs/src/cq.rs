@@ -92,6 +92,27 @@ impl Cq {
         }))
     }
 
+    /// # Safety
+    ///
+    /// The handle is a live one of `device`, and ends here if this succeeds.
+    pub(crate) unsafe fn destroy(device: &VerbsDevice, handle: CqHandle) -> Outcome {
+        // SAFETY: the caller's promise. A channel outlives its CQs, and the context's mutex guards its count.
+        unsafe {
+            let raw = Self::from_handle(handle).raw;
+            let channel = (*raw).channel;
+            let outcome = status((device.verbs.ibv_destroy_cq)(raw));
+            device.destroyed(outcome)?;
+            // The library goes on counting a CQ that the kernel has taken away, and would never close its channel.
+            if outcome.is_err() && !channel.is_null() {
+                libc::pthread_mutex_lock(&raw mut (*device.context).mutex);
+                (*channel).refcnt -= 1;
+                libc::pthread_mutex_unlock(&raw mut (*device.context).mutex);
+            }
+            drop(Box::from_raw(handle.0 as *mut Self));
+        }
+        Ok(())
+    }
+
     pub(crate) fn capacity(&self) -> u32 {
         // SAFETY: the queue is live.
         unsafe { (*self.raw).cqe.cast_unsigned() }

@@ -190,6 +190,9 @@ fn polling_ends_once_the_kernel_has_taken_the_device_away() {
     driver.verbs.ibv_query_port = fake!(|_: *mut ibv_context, _: u8, _: *mut ibv_port_attr| -> c_int { libc::EIO });
     driver.verbs.ibv_destroy_cq = fake!(|_: *mut ibv_cq| -> c_int { libc::EIO });
     let (device, cq) = driver.open();
+    let channel = new(ibv_comp_channel { refcnt: 1, ..Default::default() });
+    // SAFETY: the CQ is live.
+    unsafe { (*crate::cq::Cq::from_handle(cq).raw).channel = channel };
     // SAFETY: the CQ is live.
     let poll = || unsafe { device.poll_cq(cq, &mut [WorkCompletion::default()]) };
     assert!((0..1000).all(|_| poll() == Ok(0)) && !device.is_lost());
@@ -200,6 +203,6 @@ fn polling_ends_once_the_kernel_has_taken_the_device_away() {
         assert!(start.elapsed() < Duration::from_secs(30), "the loss went unnoticed");
     }
     assert_eq!(poll(), Err(Error::device_lost()));
-    // SAFETY: the CQ is live.
-    unsafe { device.destroy_cq(cq) }.unwrap();
+    // SAFETY: the CQ is live, and the channel is leaked.
+    assert_eq!(unsafe { (device.destroy_cq(cq), (*channel).refcnt) }, (Ok(()), 0));
 }

@@ -3,7 +3,7 @@
 //! A handle is an address: of the C object, or of our wrapper for a CQ, a QP or a window. Every
 //! `unsafe` block here rests on the trait's rule that callers pass live handles of this device.
 
-use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
+use std::os::fd::{AsRawFd, BorrowedFd, RawFd};
 use std::ptr;
 use std::sync::Arc;
 use std::time::Duration;
@@ -142,12 +142,6 @@ unsafe impl Provider for VerbsDevice {
 
     unsafe fn destroy_channel(&self, channel: ChannelHandle) -> Result<()> {
         let outcome = status(call!(self.ibv_destroy_comp_channel(channel.0 as _)));
-        if outcome == Err(Errno::EBUSY) && self.is_lost() {
-            // The library still counts the CQs whose records it has kept. Their channel's stays too, but for this.
-            // SAFETY: a live handle, which ends here.
-            drop(unsafe { OwnedFd::from_raw_fd((*(channel.0 as *mut ibv_comp_channel)).fd) });
-            return Ok(());
-        }
         outcome.or_if("destroy a completion channel", Errno::EBUSY, "a CQ still uses it")
     }
 
@@ -199,11 +193,8 @@ unsafe impl Provider for VerbsDevice {
     }
 
     unsafe fn destroy_cq(&self, cq: CqHandle) -> Result<()> {
-        let outcome = self.destroyed(status(call!(self.ibv_destroy_cq(Cq::from_handle(cq).raw))));
-        outcome.or_if("destroy a CQ", Errno::EBUSY, "a QP still uses it")?;
-        // SAFETY: the handle ends here.
-        drop(unsafe { Box::from_raw(cq.0 as *mut Cq) });
-        Ok(())
+        // SAFETY: a live handle.
+        unsafe { Cq::destroy(self, cq) }.or_if("destroy a CQ", Errno::EBUSY, "a QP still uses it")
     }
 
     #[inline]

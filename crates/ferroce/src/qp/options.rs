@@ -87,7 +87,8 @@ options! {
     traffic_class: u8 => u8 = 0,
     /// The service level, from 0 to 15. By default 0, or the connection manager's choice.
     service_level: u8 => Option<u8> = None,
-    /// The IP time to live. By default 64, or the connection manager's choice.
+    /// The IP time to live. By default 64, or the connection manager's choice. For a unicast path on RoCE v2, Linux
+    /// ignores it and takes that of the IP route.
     hop_limit: u8 => Option<u8> = None,
     /// The 20-bit flow label, from which RoCE v2 devices derive the UDP source port. By default 0, or the
     /// connection manager's choice.
