@@ -60,7 +60,7 @@ def test_eight_pairs_share_the_port(host):
 @pytest.mark.parametrize("test", ["send-bw", "write-bw", "read-bw"])
 def test_a_verified_transfer_survives_loss(veth, built, test):
     left, right = veth
-    # Without trains, single packets are lost: about 130 of these.
+    # Without batches, single packets are lost: about 130 of these.
     with left.loss(2) as dropped:
         report = ferroce_perf(built.ferroce, test, left, right, "--size=64K", "--iters=100", "--offload=off")
         assert dropped() > 0
@@ -68,7 +68,7 @@ def test_a_verified_transfer_survives_loss(veth, built, test):
     assert report["results"][0]["retransmissions"] > 0
 
 
-def test_a_verified_transfer_survives_the_loss_of_whole_trains(veth, built):
+def test_a_verified_transfer_survives_the_loss_of_whole_batches(veth, built):
     left, right = veth
     with left.loss(2) as dropped:
         ferroce_perf(built.ferroce, "write-bw", left, right, "--size=64K", "--iters=500")

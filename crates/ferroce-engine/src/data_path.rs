@@ -78,7 +78,7 @@ impl<M: Memory> DataPath<M> {
         self.core.notices.has_any()
     }
 
-    /// Posts and sends a request the short way. False, and nothing is changed, if it needs [`post_send`](Self::post_send).
+    /// Posts and sends a request on the fast path. False, with nothing changed, if it needs [`post_send`](Self::post_send).
     #[inline(always)]
     pub fn post_send_short(&self, qp: QpHandle, request: &ShortRequest<'_>) -> bool {
         self.qps.try_with(
@@ -172,7 +172,7 @@ impl<M: Memory> DataPath<M> {
         }
     }
 
-    /// Ends all that is done to a QP here, but for the short ways on a watched lane, whose reviews do so.
+    /// Follows every call on a QP here. Only the fast paths on a watched lane skip it, and leave it to the next review.
     #[inline(always)]
     pub(crate) fn end_turn(&self, pair: &mut QueuePair) {
         if pair.lanes.needs_engine | pair.roce.verbs.was_flushed | !self.has_traffic.load(Relaxed) {
@@ -222,7 +222,7 @@ impl<M: Memory> DataPath<M> {
         poller.serve_each(
             #[inline(always)]
             |id| {
-                // Each short way is a function of its own, whose values all fit in registers.
+                // Each fast path is a function of its own, whose values all fit in registers.
                 let is_served = id.is_connection(Side::Requester) && self.collect_short(id.qp())
                     || id.is_connection(Side::Responder) && self.execute_short(id.qp());
                 if !is_served {

@@ -46,7 +46,7 @@ pub trait Memory {
         self.write(addr, &span.bytes().collect::<Vec<_>>())
     }
 
-    /// The same on the short way, which a device that [watches requests](Self::on_lane_request) never takes.
+    /// The same on the fast path, which a device that [watches requests](Self::on_lane_request) never takes.
     #[inline(always)]
     fn write_short(&self, addr: u64, span: Span<'_>) -> Result<(), Fault> {
         self.write_from_lane(addr, span)

@@ -35,7 +35,7 @@ pub(crate) trait Sink {
 
     fn push(&mut self, route: &Route, tx_packet: TxPacket<'_>) -> Result<(), Fault>;
 
-    /// Follows the packet just pushed with its like, as [`Link::send_more`](ferroce_engine::Link::send_more) says.
+    /// Follows the packet just pushed with more of its message, as [`Link::send_more`](ferroce_engine::Link::send_more) says.
     fn push_run(&mut self, _headers: &Headers, _memory: Extent, _mtu: u32) -> u32 {
         0
     }

@@ -40,7 +40,7 @@ impl Config {
         if let Some(run) = self.run.as_ref().filter(|_| is_news && is_down) {
             shared_counters::count_outage(&run.with_file_name(cache::STATE), &config);
         }
-        host::knock(self.port);
+        host::request_rescan(self.port);
         Ok(())
     }
 }

@@ -105,7 +105,7 @@ class Namespace(Host):
     def loss(self, percent: float) -> Iterator[Callable[[], int]]:
         """Drop this share of the RoCE datagrams in each direction. Yields a function that counts the drops.
 
-        A train that no device has segmented yet is one datagram, and is lost whole. Disconnect requests are spared:
+        A batch that no device has segmented yet is one datagram, and is lost whole. Disconnect requests are spared:
         a program that exits right after one never sends it again, on Linux too, and its peer would wait for ever.
         """
         drop = f"udp dport {ROCE_PORT} numgen random mod 10000 <= {round(percent * 100) - 1} counter drop"

@@ -22,7 +22,7 @@ const DISTRUST_AFTER_ARMING: Duration = Duration::from_millis(20);
 /// The same after they have left a lane waiting: at first, and at most.
 const DISTRUST_AFTER_NEGLECT: (Duration, Duration) = (Duration::from_millis(4), Duration::from_secs(1));
 
-/// Trust that lasted this long has paid, even if it ends with a lane left waiting.
+/// Relying on pollers for this long was worth it, even if it ends with a lane left waiting.
 const TRUST_PAYS: Duration = Duration::from_millis(10);
 
 /// While lanes are being opened and are scarce, idle ones are given up this often. So idle QPs cost no shared memory.
@@ -57,7 +57,7 @@ pub(super) struct Review {
     pub(super) due: Time,
     /// Whether the pollers are relied on just now.
     is_polled: bool,
-    /// From when they may be, and how long the last distrust for neglect was.
+    /// From when they may be relied on, and for how long they were not after they last left a lane waiting.
     trusted_from: Time,
     distrust: Duration,
     /// Who is woken by a ready lane, and whether a thread of the program has gone to sleep since the last review.
@@ -149,7 +149,7 @@ impl<M: Memory> Engine<M> {
 
     fn accept(&mut self, endpoint: &Arc<Endpoint>, lane: Lane, peers: &impl Peers) {
         let Some(greeting) = endpoint.new_greeting(&lane) else { return };
-        // A segment speaks for its own process, and not for the connections of another.
+        // A process must not open a lane in the name of another process's QP.
         let greeting = greeting.filter(|greeting| {
             greeting.src_qp / QPN_SPAN == u32::from(endpoint.slot)
                 && peers.is_local(&greeting.route)
@@ -230,7 +230,7 @@ impl<M: Memory> Engine<M> {
         !self.review.is_polled && self.data.endpoints.has_ready()
     }
 
-    /// Serves every lane with news, whoever else might. Then news by another way cannot overtake a lane's.
+    /// Serves every lane with news, whoever else might. Then a packet or a control message cannot overtake what is in a lane.
     pub fn catch_up(&mut self) {
         self.review.pollers.clone_from(&self.data.pollers.0.lock());
         self.review.pollers.drain(..).for_each(|poller| _ = self.data.serve_watched(&poller));

@@ -13,12 +13,12 @@ pub(super) struct Pollers {
     pub(super) recv: Option<Arc<Poller>>,
 }
 
-/// What an end is waiting for: `word` to be other than `seen`, of which the other side tells if `wish` is set.
+/// What an end is waiting for: `word` to be other than `seen`, of which the other side tells if `interest` is set.
 #[derive(Clone, Copy)]
 pub(super) struct Wait {
     pub(super) word: &'static AtomicU64,
     pub(super) seen: u64,
-    pub(super) wish: u64,
+    pub(super) interest: u64,
 }
 
 pub(super) struct End {
@@ -66,7 +66,7 @@ impl End {
     /// Makes sure that the lane is served again when it has to be. True if that is now, and the device may be asleep.
     #[inline(always)]
     pub(super) fn wait(&self, pollers: &Pollers, wait: Wait) -> bool {
-        !self.watch_for(pollers, wait.word, wait.seen) && self.wish_for(wait)
+        !self.watch_for(pollers, wait.word, wait.seen) && self.set_interest(wait)
     }
 
     /// Has the pollers look for `word` to be other than `seen`. False if they do not watch the lane.
@@ -81,10 +81,10 @@ impl End {
     }
 
     #[inline(never)]
-    fn wish_for(&self, Wait { word, seen, wish }: Wait) -> bool {
-        if word.load(Relaxed) == seen && self.lane.wishes().load(Relaxed) & wish != wish {
-            self.lane.wishes().fetch_or(wish, Relaxed);
-            // Either the other side sees the wish once it has stored, or we see the store.
+    fn set_interest(&self, Wait { word, seen, interest }: Wait) -> bool {
+        if word.load(Relaxed) == seen && self.lane.interests().load(Relaxed) & interest != interest {
+            self.lane.interests().fetch_or(interest, Relaxed);
+            // Either the other side sees the interest once it has stored, or we see the store.
             fence(SeqCst);
         }
         word.load(Relaxed) != seen && self.endpoint.notify_self(&self.lane)

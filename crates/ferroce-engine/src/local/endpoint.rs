@@ -1,7 +1,7 @@
 //! One process's end of a segment.
 //!
-//! A lane's news reaches its other side in up to three steps. A poller that watches the lane needs none. Otherwise the
-//! lane has a wish to be notified, and its ready bit is set. If that side is asleep as well, its doorbell is rung.
+//! A lane's news reaches its other side in up to three steps. A poller that watches the lane needs none. Otherwise that
+//! side has set its interest in the lane, and gets a ready bit. If it is asleep as well, its doorbell is rung.
 
 use std::sync::Arc;
 
@@ -109,19 +109,19 @@ impl Endpoint {
         &self.lines[side.signals()]
     }
 
-    /// Follows a store that the other side may be waiting for. It notifies that side if it has this wish.
+    /// Follows a store that the other side may be waiting for. It notifies that side if it has this interest.
     #[inline(always)]
-    pub(super) fn notify_if(&self, lane: &Lane, wish: u64) {
-        // Either the other side sees the store once it has made its wish, or we see the wish.
+    pub(super) fn notify_if(&self, lane: &Lane, interest: u64) {
+        // Either the other side sees the store once it has set its interest, or we see the interest.
         fence(SeqCst);
-        if lane.wishes().load(Relaxed) & wish != 0 {
-            self.grant_wish(lane, wish);
+        if lane.interests().load(Relaxed) & interest != 0 {
+            self.take_interest(lane, interest);
         }
     }
 
     #[inline(never)]
-    fn grant_wish(&self, lane: &Lane, wish: u64) {
-        if lane.wishes().fetch_and(!wish, Relaxed) & wish != 0 {
+    fn take_interest(&self, lane: &Lane, interest: u64) {
+        if lane.interests().fetch_and(!interest, Relaxed) & interest != 0 {
             self.notify(lane);
         }
     }

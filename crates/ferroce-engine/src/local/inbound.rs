@@ -13,7 +13,7 @@ use ferroce_wire::{Headers, Kind, MAX_PAYLOAD_LEN, Opcode, Transport};
 
 use super::end::{End, Pollers, Wait};
 use super::endpoint::Quota;
-use super::layout::{Closed, Greeting, Status, WITHDRAWN, wish};
+use super::layout::{Closed, Greeting, Status, WITHDRAWN, interest};
 use super::stream::{Header, Next, PIECE, Reader, Writer};
 use super::{Endpoint, Lane, LaneId};
 use crate::cause::RequestFault;
@@ -115,7 +115,7 @@ impl Inbound {
         Status::open(self.requests.consumed, responses as u16, self.rnr_naks)
     }
 
-    /// Whether the next acknowledgement is for requests alone, and so counts as a packet.
+    /// Whether the next acknowledgement covers no READ or atomic, and so counts as an ACK packet.
     pub(super) fn has_plain_ack(&self) -> bool {
         self.current_status().acknowledges_since(self.status)
     }
@@ -140,7 +140,7 @@ impl Inbound {
         self.end.is_active = true;
     }
 
-    /// Follows a turn that went the long way.
+    /// Follows a turn that took the slow path.
     pub(super) fn end_turn(&mut self, qp: &Qp, stop: &Stop) {
         let is_answering = self.responses.as_ref().is_some_and(|responses| responses.1.is_some());
         self.is_between_requests = matches!(stop, Stop::Empty | Stop::Turn) && !is_answering && qp.is_established();
@@ -148,7 +148,7 @@ impl Inbound {
 
     #[inline(always)]
     pub(super) fn notify(&self) {
-        self.end.endpoint.notify_if(&self.end.lane, wish::STATUS);
+        self.end.endpoint.notify_if(&self.end.lane, interest::STATUS);
     }
 
     /// Carries out a reliable lane's requests for one turn.
@@ -355,13 +355,13 @@ impl Inbound {
         match stop {
             Stop::Empty => {
                 let holds_spares = self.responses.as_ref().is_some_and(|responses| responses.0.blocks() > 1);
-                let wish = if holds_spares { wish::REQUEST | wish::ROOM } else { wish::REQUEST };
-                Wait { word: self.requests.next_word(), seen: 0, wish }
+                let interest = if holds_spares { interest::REQUEST | interest::ROOM } else { interest::REQUEST };
+                Wait { word: self.requests.next_word(), seen: 0, interest }
             }
-            Stop::NoRoom => Wait { word: control, seen, wish: wish::ROOM },
+            Stop::NoRoom => Wait { word: control, seen, interest: interest::ROOM },
             // A requester that leaves always tells.
-            Stop::NoReceive(_) => Wait { word: control, seen, wish: 0 },
-            _ => Wait { word: control, seen: !seen, wish: 0 },
+            Stop::NoReceive(_) => Wait { word: control, seen, interest: 0 },
+            _ => Wait { word: control, seen: !seen, interest: 0 },
         }
     }
 }

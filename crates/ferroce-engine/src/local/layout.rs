@@ -3,7 +3,7 @@
 //! | Lines | Hold |
 //! |---|---|
 //! | 2 × 2 | for each side, which lanes have news for it and whether it sleeps |
-//! | 256 × 8 | the lanes: a control line, a status line, and the home of each of their two streams |
+//! | 256 × 8 | the lanes: a control line, a status line, and a small buffer, its *home*, for each of their two streams |
 //! | 640 × 1,088 | blocks for requests, which the requester lends to its lanes |
 //! | 320 × 1,088 | blocks for responses, which the responder lends |
 
@@ -81,8 +81,8 @@ pub(super) mod signal {
     pub(crate) const CPU: usize = 6;
 }
 
-/// Bits of a lane's word of wishes. Who sets one is notified once, by whoever clears it.
-pub(super) mod wish {
+/// Bits of a lane's word of interests. Who sets one is notified once, by whoever clears it.
+pub(super) mod interest {
     pub(crate) const STATUS: u64 = 1;
     pub(crate) const REQUEST: u64 = 2;
     pub(crate) const ROOM: u64 = 4;
@@ -142,7 +142,7 @@ impl Status {
         (self.0 >> 32) as u16
     }
 
-    /// Whether it stands for an ACK packet. A response would be its own.
+    /// Whether it counts as an ACK packet. On the wire, a response needs none.
     #[inline(always)]
     pub(super) fn acknowledges_since(self, earlier: Self) -> bool {
         self.consumed() != earlier.consumed() && self.responses() == earlier.responses()
@@ -214,7 +214,7 @@ impl Lane {
     }
 
     #[inline(always)]
-    pub(super) fn wishes(&self) -> &'static AtomicU64 {
+    pub(super) fn interests(&self) -> &'static AtomicU64 {
         &self.control[1]
     }
 
@@ -243,7 +243,7 @@ impl Lane {
         let details = [transport as u8, route.traffic_class, route.hop_limit, mtu.ilog2() as u8];
         let words = [
             0,
-            wish::STATUS | wish::REQUEST,
+            interest::STATUS | interest::REQUEST,
             source as u64,
             (source >> 64) as u64,
             destination as u64,

@@ -6,11 +6,11 @@
 use ferroce_sync::atomic::Ordering::Relaxed;
 use ferroce_sync::atomic::{AtomicBool, AtomicU32};
 
-/// How many rounds in a row start the waiting. Each wait in vain doubles that.
+/// How many rounds in a row start the waiting. Each wait that gets no answer doubles that.
 const ROUNDS: u32 = 2;
 const MOST_DOUBLINGS: u32 = 10;
 
-/// After this many more rounds, the waits in vain are forgotten.
+/// After this many more rounds, those waits are forgotten.
 const FORGIVING_ROUNDS: u32 = 32;
 
 #[derive(Default)]

@@ -8,7 +8,7 @@ use ferroce_wire::{Kind, Opcode, Position};
 
 use super::end::{End, Pollers, Wait};
 use super::endpoint::Quota;
-use super::layout::{Closed, Greeting, Status, WITHDRAWN, wish};
+use super::layout::{Closed, Greeting, Status, WITHDRAWN, interest};
 use super::stream::{Header, Next, PIECE, Reader, Writer, is_within};
 use super::{Endpoint, Lane, LaneId};
 use crate::cause::SendFault;
@@ -143,7 +143,7 @@ impl Outbound {
             self.requests.give_back(endpoint);
         }
         if self.requests.published != published {
-            endpoint.notify_if(lane, wish::REQUEST);
+            endpoint.notify_if(lane, interest::REQUEST);
         }
     }
 
@@ -215,7 +215,7 @@ impl Outbound {
             // A responder that sleeps can start on this piece while the next is copied. In a stream it is awake, and
             // the fence would wait for the copy to leave this core.
             if offset == 0 && index == qp.sq.head {
-                self.end.endpoint.notify_if(&self.end.lane, wish::REQUEST);
+                self.end.endpoint.notify_if(&self.end.lane, interest::REQUEST);
             }
             return Ok(());
         }
@@ -336,7 +336,7 @@ impl Outbound {
                 qp.counters.rcvd_bytes += if matches!(qp.sq[index].op, SendOp::Read(_)) { len.into() } else { 0 };
             }
             lane.control().store(self.responses.consumed.into(), Release);
-            endpoint.notify_if(lane, wish::ROOM);
+            endpoint.notify_if(lane, interest::ROOM);
             if piece.is_none() {
                 break;
             } else if self.received == length {
@@ -354,7 +354,7 @@ impl Outbound {
         Wait {
             word: self.end.lane.status_word(),
             seen: self.status.0,
-            wish: if wants_status { wish::STATUS } else { 0 },
+            interest: if wants_status { interest::STATUS } else { 0 },
         }
     }
 

@@ -21,7 +21,7 @@ const TURN: u32 = 32;
 const BATCH: u32 = 16;
 const PAUSES: u32 = 24;
 
-/// Whether a request has taken the short way, and if pollers watch its lane.
+/// Whether a request has taken the fast path, and if pollers watch its lane.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Posted {
     No,
@@ -30,7 +30,7 @@ pub(crate) enum Posted {
 }
 
 impl Outbound {
-    /// Posts and sends a request. False if it must go the long way.
+    /// Posts and sends a request. False if it must take the slow path.
     #[inline(always)]
     pub(super) fn post_short<M: Memory>(&mut self, qp: &mut Qp, core: &Core<M>, request: &ShortRequest) -> bool {
         // Twice, so that the first has a constant size.
@@ -110,7 +110,7 @@ impl<const WRITES: bool> ShortMessages for Run<'_, WRITES> {
     }
 }
 
-/// What a turn on the short way has carried out.
+/// What a turn on the fast path has carried out.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Served {
     Nothing,

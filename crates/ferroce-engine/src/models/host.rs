@@ -247,7 +247,7 @@ impl Host {
         self.attend();
     }
 
-    /// The same for one word, which must go the short way.
+    /// The same for one word, which must take the fast path.
     pub(super) fn post_short(&mut self, op: SendOp, word: u64) {
         let sge = self.sge(word, 1);
         let request = ShortRequest::of(&SendWr::new(word, op, &sge, SendFlags::SIGNALED)).unwrap();

@@ -68,9 +68,9 @@ fn watched(qp_type: QpType) -> (Box<Host>, Box<Host>) {
     (a, b)
 }
 
-/// The same after WRITE 2. Both pollers watch the lane, and its next two requests can go the short way.
+/// The same after WRITE 2. Both pollers watch the lane, and its next two requests can take the fast path.
 fn streaming() -> (Box<Host>, Box<Host>) {
-    // The short way takes only slots of the send queue that have been used before.
+    // The fast path takes only slots of the send queue that have been used before.
     let (mut a, mut b) = establish(connect(QpType::Rc, 1, 2));
     for (op, word) in [(SendOp::Send, 1), (SendOp::Write(b.remote(2)), 2)] {
         a.post(0, op, word, 1);

@@ -299,7 +299,7 @@ impl Producer<'_> {
     #[inline(always)]
     pub(super) fn push_short(&mut self, completion: WorkCompletion) -> Option<u64> {
         let Entries { queue, base, plain_until, .. } = &mut *self.entries;
-        // The second follows from the first, but spares the code that would let the queue grow.
+        // The second condition follows from the first, but spares the code that would let the queue grow.
         if queue.len() >= *plain_until || queue.len() == queue.capacity() {
             return None;
         }

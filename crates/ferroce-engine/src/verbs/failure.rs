@@ -45,7 +45,7 @@ impl Qp {
         }
     }
 
-    /// A request is posted only to be flushed. That is worth a word if no flush has had one yet.
+    /// A request is posted only to be flushed. That is reported, unless an earlier flush was.
     #[cold]
     pub(super) fn note_late_post<M>(&self, core: &Core<M>, wr_id: u64) {
         if self.notes.flushed == 0 && self.failure().is_some_and(|failure| failure.blame().is_some()) {

@@ -1,7 +1,7 @@
-//! The short way for the commonest requests: a SEND or WRITE of one small buffer on a healthy RC QP.
+//! The fast path for the commonest requests: a SEND or WRITE of one small buffer on a healthy RC QP.
 //!
-//! It takes a request only if the long way would plainly succeed, and does the same in a fifth of the instructions.
-//! For anything else it changes nothing, so every refusal and failure is the long way's.
+//! It takes a request only if the slow path would plainly succeed, and does the same in a fifth of the instructions.
+//! For anything else it changes nothing, so every refusal and failure is the slow path's.
 
 use ferroce_provider::{Access, QpState, Remote, SendFlags, SendOp, SendWr, Sge, WcFlags, WcOpcode, WorkCompletion};
 
@@ -81,7 +81,7 @@ impl Qp {
     }
 
     /// Posts and begins a request of `len` bytes, and copies its data to `payload`, in what will be entry `last_entry`
-    /// of a lane. The queue [has room](Self::has_room), and the lane every earlier request. False if it must go the long way.
+    /// of a lane. The queue [has room](Self::has_room), and the lane every earlier request. False if it must take the slow path.
     #[inline(always)]
     pub(crate) fn post_short<M: Memory>(
         &mut self,
@@ -119,7 +119,7 @@ impl Qp {
     }
 
     /// Completes requests in order, for as long as they have been carried out. A transport has all that were posted.
-    /// False if the long way has to go on with that.
+    /// False if the slow path has to go on with that.
     #[inline(always)]
     pub(crate) fn retire_short(&mut self, is_done: impl Fn(&SendWqe) -> bool) -> bool {
         let is_plain = self.state == QpState::Rts && self.doomed.is_none();
@@ -139,7 +139,7 @@ impl Qp {
         true
     }
 
-    /// Whether it takes requests. A QP that only receives may stay in RTR, where its first goes the long way.
+    /// Whether it takes requests. A QP that only receives may stay in RTR, where its first takes the slow path.
     #[inline(always)]
     pub(super) fn is_running(&self) -> bool {
         matches!(self.state, QpState::Rtr | QpState::Rts)

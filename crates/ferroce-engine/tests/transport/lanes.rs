@@ -431,7 +431,7 @@ fn small_messages_of_every_length_take_the_short_path_through_many_blocks() {
         assert_eq!((pair.a.sent(), pair.b.received()), (succeeded([wr_id]), succeeded(receives)));
         pair.assert_same(from, to, len);
     }
-    // One that has to move to another block goes the long way.
+    // One that has to move to another block takes the slow path.
     assert!(pair.a.short_sends > 1900, "only {} were short", pair.a.short_sends);
     assert_eq!(pair.b.short_receives, 1536);
 }

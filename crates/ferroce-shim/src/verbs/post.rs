@@ -165,7 +165,7 @@ pub(crate) unsafe extern "C-unwind" fn post_send(
     unsafe { call::enter_data_path(qp, first, bad, post) }
 }
 
-/// Posts a lone SEND or WRITE with one SGE, if the device takes it the short way.
+/// Posts a lone SEND or WRITE with one SGE, if the device takes it on the fast path.
 ///
 /// # Safety
 ///

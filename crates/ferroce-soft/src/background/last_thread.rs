@@ -1,6 +1,6 @@
 //! Ends the process when the program's last thread has ended, as libc would but for our threads.
 //!
-//! Nothing tells of another thread's end. So some of the program's are *witnesses*, with a destructor of ours: the one
+//! Nothing tells of another thread's end. So some of the program's are *watched*, with a destructor of ours: the one
 //! that loaded this code, and each that has started a thread of ours. Only when none is left are the threads counted.
 
 use std::ffi::c_void;
@@ -17,12 +17,12 @@ use crate::findings::PerProcess;
 /// The time between two counts: at first, and at most.
 const PAUSE: (Duration, Duration) = (Duration::from_millis(1), Duration::from_millis(200));
 
-/// A witness has its process's ID under this key.
+/// A watched thread has its process's ID under this key.
 static KEY: OnceLock<Option<libc::pthread_key_t>> = OnceLock::new();
 
 #[derive(Default)]
 struct State {
-    witnesses: usize,
+    watched: usize,
     is_watched: bool,
 }
 
@@ -34,7 +34,7 @@ fn state() -> MutexGuard<'static, State> {
 #[used]
 // SAFETY: the section holds pointers to functions like this one.
 #[unsafe(link_section = ".init_array")]
-static AT_LOAD: extern "C" fn() = add_witness;
+static AT_LOAD: extern "C" fn() = watch_this_thread;
 
 /// A library that has never opened a device may be unloaded, and the destructor with it.
 #[used]
@@ -48,12 +48,12 @@ static AT_UNLOAD: extern "C" fn() = {
     delete_key
 };
 
-/// Makes a witness of the calling thread.
-pub(super) extern "C" fn add_witness() {
+/// Watches the calling thread.
+pub(super) extern "C" fn watch_this_thread() {
     let create = || {
         let mut key = 0;
         // SAFETY: the pointer is to a live key, and the destructor does not unwind.
-        (unsafe { libc::pthread_key_create(&mut key, Some(on_witness_end)) } == 0).then_some(key)
+        (unsafe { libc::pthread_key_create(&mut key, Some(on_watched_thread_end)) } == 0).then_some(key)
     };
     let (Some(key), mark) = (*KEY.get_or_init(create), process::id() as usize) else { return };
     // SAFETY: the key is ours, and its value is never followed.
@@ -61,18 +61,18 @@ pub(super) extern "C" fn add_witness() {
         libc::pthread_getspecific(key).addr() != mark
             && libc::pthread_setspecific(key, ptr::without_provenance(mark)) == 0
     };
-    state().witnesses += usize::from(is_new);
+    state().watched += usize::from(is_new);
 }
 
-extern "C" fn on_witness_end(mark: *mut c_void) {
+extern "C" fn on_watched_thread_end(mark: *mut c_void) {
     // A forked child inherits the mark, but not the count.
     if mark.addr() != process::id() as usize {
         return;
     }
     _ = panic::catch_unwind(|| {
         let mut state = state();
-        state.witnesses -= 1;
-        if state.witnesses == 0 && !state.is_watched && *threads::count() > 0 {
+        state.watched -= 1;
+        if state.watched == 0 && !state.is_watched && *threads::count() > 0 {
             let mask = SigSet::thread_get_mask().unwrap_or(SigSet::empty());
             let start = |()| threads::start("ferroce-exit", SigSet::all(), move || watch(mask));
             state.is_watched = threads::check_room().and_then(start).is_ok();
@@ -80,14 +80,14 @@ extern "C" fn on_witness_end(mark: *mut c_void) {
     });
 }
 
-/// Counts the threads until there is a witness again, or this is the last of ours. Exit handlers run with `mask`.
+/// Counts the threads until one is watched again, or this is the last of ours. Exit handlers run with `mask`.
 fn watch(mask: SigSet) {
     let mut pause = PAUSE.0;
     loop {
         thread::sleep(pause);
         pause = PAUSE.1.min(pause * 2);
         let (mut state, ours) = (state(), threads::count());
-        if state.witnesses > 0 || *ours == 1 {
+        if state.watched > 0 || *ours == 1 {
             return state.is_watched = false;
         }
         if living_threads() == Some(*ours) {

@@ -24,7 +24,7 @@ pub fn wrap_threads(wrapper: Wrapper) {
 
 /// Starts a thread that is deaf to the `blocked` signals, and returns once it runs. It does not keep the process alive.
 pub fn spawn(name: &str, blocked: SigSet, run: impl FnOnce() + Send + 'static) -> io::Result<Thread> {
-    last_thread::add_witness();
+    last_thread::watch_this_thread();
     threads::start(name, blocked, || match WRAPPER.get() {
         Some(wrapper) => wrapper(Box::new(run)),
         None => run(),

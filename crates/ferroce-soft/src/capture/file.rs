@@ -152,7 +152,7 @@ impl Pcap {
         for start in [self.read_to, self.last_start] {
             let start = skip_to_last(LOOK_BACK, &self.file, start, end, &mut self.buffer);
             self.read_to = walk(&self.file, start, end, &mut self.buffer, |_, frame| visit(frame));
-            // A record that was being written or mended can lead astray. Our own last one is firm ground.
+            // A record that was being written or mended may have a wrong length. Our own last one is known to be right.
             let next = &mut [0; RECORD_HEADER_LEN];
             if self.read_to >= end
                 || self.file.read_exact_at(next, self.read_to).is_err()

@@ -39,7 +39,7 @@ impl LinuxHost {
 
     /// Whether the device is parallel, and belongs to this process.
     #[inline(always)]
-    fn has_short_way(&self) -> bool {
+    fn has_fast_path(&self) -> bool {
         self.lane_generation == fork::generation()
     }
 
@@ -50,7 +50,7 @@ impl LinuxHost {
     /// As for [`Provider::post_send`](ferroce_provider::Provider::post_send).
     #[inline(always)]
     pub unsafe fn post_send_short(&self, qp: QpHandle, request: &ShortRequest<'_>) -> bool {
-        let Some(in_call) = self.has_short_way().then(Entry::new).flatten() else { return false };
+        let Some(in_call) = self.has_fast_path().then(Entry::new).flatten() else { return false };
         let is_posted = self.data.post_send_short(qp, request);
         drop(in_call);
         if is_posted && self.data.needs_engine() {
@@ -66,7 +66,7 @@ impl LinuxHost {
     /// As for [`Provider::post_recv`](ferroce_provider::Provider::post_recv).
     #[inline(always)]
     pub unsafe fn post_recv_short(&self, qp: QpHandle, wr_id: u64, sge: &Sge) -> bool {
-        let Some(_in_call) = self.has_short_way().then(Entry::new).flatten() else { return false };
+        let Some(_in_call) = self.has_fast_path().then(Entry::new).flatten() else { return false };
         self.data.post_recv_short(qp, wr_id, sge)
     }
 
@@ -147,7 +147,7 @@ impl LinuxHost {
         // SAFETY: the caller's promise.
         let Cq { ring, poller, .. } = unsafe { cq(handle) };
         // A forked child does not have the segments.
-        self.has_short_way() && ring.is_empty() && self.data.is_quiet(poller) && !self.nic.is_polled()
+        self.has_fast_path() && ring.is_empty() && self.data.is_quiet(poller) && !self.nic.is_polled()
     }
 
     /// As [`poll_each`](Self::poll_each), which has to follow if this returns `None`.
@@ -164,7 +164,7 @@ impl LinuxHost {
     ) -> Option<usize> {
         // SAFETY: the caller's promise.
         let Cq { ring, poller, .. } = unsafe { cq(handle) };
-        let _in_call = self.has_short_way().then(Entry::new)??;
+        let _in_call = self.has_fast_path().then(Entry::new)??;
         let has_news = !ring.is_empty() || self.data.serve(poller);
         (has_news && !self.data.awaits_write(poller) && !self.data.needs_engine())
             .then(|| ring.poll_short(most, take))?

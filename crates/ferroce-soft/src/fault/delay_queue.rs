@@ -94,7 +94,7 @@ impl DelayQueue {
         self.stepped_aside.iter().any(|held| held.flow == flow)
     }
 
-    /// Sends a packet now, or queues it. Those of its flow that have stepped aside come next.
+    /// Sends a packet now, or queues it. Those of its flow that wait to be overtaken come next.
     pub(super) fn send(
         &mut self,
         clock: impl Fn() -> Instant,
@@ -127,7 +127,7 @@ impl DelayQueue {
         self.hold(now + self.reorder_wait, flow, route, tx_packet).map(|held| self.stepped_aside.extend(held))
     }
 
-    /// `None` if memory has run out, and the packet did not wait for room: a duplicate, or last words. It is lost.
+    /// `None` if memory has run out, and the packet did not wait for room: a duplicate, or a final packet. It is lost.
     fn hold(&mut self, due: Instant, flow: u64, route: &Route, tx_packet: TxPacket<'_>) -> Result<Option<Held>, Fault> {
         self.restock();
         if let Some(payload) = self.spare.last_mut() {

@@ -248,7 +248,7 @@ pub(super) fn classify(headers: &Headers, payload: Payload<'_>) -> Class {
 
 /// Whether a packet is a connection message that can be a correct program's last, and that its peer waits for.
 #[inline]
-pub(super) fn is_farewell(class: Class, payload: &[u8]) -> bool {
+pub(super) fn is_final_cm_message(class: Class, payload: &[u8]) -> bool {
     match class {
         Class::CmRtu | Class::CmRej | Class::CmDreq | Class::CmDrep => true,
         Class::CmRep => Mad::parse(payload).is_ok_and(|mad| matches!(mad.message, Message::SidrRep(_))),

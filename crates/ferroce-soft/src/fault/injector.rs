@@ -11,7 +11,7 @@ use ferroce_wire::ethernet::overhead;
 
 use super::Call;
 use super::delay_queue::DelayQueue;
-use super::flows::{Place, QpFlows, classify, is_farewell};
+use super::flows::{Place, QpFlows, classify, is_final_cm_message};
 use super::impairment::{FaultRng, Impairment};
 use super::script::{Due, Script};
 use super::throttle::Throttle;
@@ -23,7 +23,7 @@ use crate::packet::{Sink, TxPacket};
 /// How far a run of packets is looked ahead: one GSO batch.
 const LONGEST_RUN: u32 = 64;
 /// Older ones have been sent again by the connection manager, or given up.
-const MOST_LOST_FAREWELLS: usize = 1024;
+const MOST_LOST_FINAL_MESSAGES: usize = 1024;
 
 /// What the link cannot do by itself, and asks of the device.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -78,16 +78,16 @@ impl Sink for Void {
 
 pub(crate) struct Injector {
     pub(crate) flows: QpFlows,
-    /// The [farewells](is_farewell) whose latest copy a random fault has taken, oldest first.
-    pub(crate) lost_farewells: VecDeque<(Route, Headers, Vec<u8>)>,
+    /// The [final connection messages](is_final_cm_message) whose latest copy a random fault has taken, oldest first.
+    pub(crate) lost_final_messages: VecDeque<(Route, Headers, Vec<u8>)>,
     rng: FaultRng,
     script: Script,
     delay_queue: DelayQueue,
     throttle: Option<Throttle>,
     events: Events,
-    /// Whether the last packet is the sink's last too, so that its like can follow it.
+    /// Whether the last packet went straight to the sink, so that the rest of its message can follow it as a run.
     can_run: bool,
-    /// While a QP or the process says its last words, neither chance nor the rate limit may stop them.
+    /// While a QP or the process sends its final packets, neither random faults nor the rate limit may stop them.
     is_parting: bool,
 }
 
@@ -95,7 +95,7 @@ impl Injector {
     pub(crate) fn new(faults: &Faults, seed: u64, now: Instant) -> Self {
         Self {
             flows: QpFlows::default(),
-            lost_farewells: VecDeque::new(),
+            lost_final_messages: VecDeque::new(),
             rng: FaultRng::new(faults, seed),
             script: Script::new(&faults.script, now),
             delay_queue: DelayQueue::new(faults.delay),
@@ -153,12 +153,12 @@ impl Injector {
         if matches!(class, Class::Ack | Class::Nak) {
             sender.lost_ack = is_taken_by_chance.then_some((*route, *headers));
         } else if let Payload::Bytes(mad) = tx_packet.payload
-            && is_farewell(class, mad)
+            && is_final_cm_message(class, mad)
         {
-            self.lost_farewells.retain(|(.., known)| known != mad);
-            self.lost_farewells.extend(is_taken_by_chance.then(|| (*route, *headers, mad.to_vec())));
-            if self.lost_farewells.len() > MOST_LOST_FAREWELLS {
-                self.lost_farewells.pop_front();
+            self.lost_final_messages.retain(|(.., known)| known != mad);
+            self.lost_final_messages.extend(is_taken_by_chance.then(|| (*route, *headers, mad.to_vec())));
+            if self.lost_final_messages.len() > MOST_LOST_FINAL_MESSAGES {
+                self.lost_final_messages.pop_front();
             }
         }
         if let Some(throttle) = &mut self.throttle {

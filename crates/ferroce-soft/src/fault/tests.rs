@@ -338,7 +338,7 @@ fn what_chance_alone_has_taken_is_kept_for_the_end() {
     let [rej, rtu, dreq, drep, sidr_rep] = [0x12, 0x14, DREQ, 0x16, 0x18];
     let mut bench = Bench::new("loss=100%,drop@cm-dreq:2", 1);
     [rtu, rej, dreq, drep, rej, dreq, sidr_rep].into_iter().for_each(|attribute| bench.send_mad(attribute));
-    let kept: Vec<_> = bench.injector.lost_farewells.iter().map(|(.., mad)| mad[17]).collect();
+    let kept: Vec<_> = bench.injector.lost_final_messages.iter().map(|(.., mad)| mad[17]).collect();
     assert_eq!(kept, [rtu, drep, rej, sidr_rep]);
 }
 

@@ -1,4 +1,4 @@
-//! A private connection between each two processes on a port: it carries [`Message`]s, and its end is a death notice.
+//! A private connection between each two processes on a port: it carries [`Message`]s, and closes when either ends.
 //!
 //! Each process listens on an abstract Unix address named after its slot. Holding that address is what owns the slot.
 //! Whoever connects first sends a greeting, with its slot and its UDP port.
@@ -36,9 +36,9 @@ const BACKLOG_BYTES: usize = 1 << 20;
 const TURN: usize = 256;
 /// A greeting that names no slot, and asks for a new look at the ports. Hanging up answers it.
 /// With a file it is an *inquiry*, and asks for the device's status in that file.
-const KNOCK: u8 = 0;
-/// How long those who are knocked at are waited for. One that is stopped looks when it goes on.
-const KNOCK_PATIENCE: Duration = Duration::from_secs(2);
+const RESCAN: u8 = 0;
+/// How long the processes are waited for that have been asked to rescan. One that is stopped looks when it goes on.
+const RESCAN_PATIENCE: Duration = Duration::from_secs(2);
 /// Two for each slot. Other users cannot use up our descriptors with more.
 const MOST_UNTRUSTED: usize = 512;
 
@@ -77,7 +77,7 @@ pub(super) struct Mesh {
     serial: u64,
     /// Whether a connection could not be accepted. No new event will come for it.
     has_backlog: bool,
-    pub(super) knocks: Vec<Guarded<Socket>>,
+    pub(super) rescan_requests: Vec<Guarded<Socket>>,
     pub(super) inquiries: Vec<(Guarded<Socket>, OwnedFd)>,
 }
 
@@ -106,7 +106,7 @@ impl Mesh {
                 uid,
                 serial: 0,
                 has_backlog: false,
-                knocks: Vec::new(),
+                rescan_requests: Vec::new(),
                 inquiries: Vec::new(),
             }));
         }
@@ -233,7 +233,7 @@ impl Mesh {
             match message::receive(socket, buffer) {
                 Ok((0, _)) => return self.remove(key),
                 Ok((len, files)) => match (*slot, Topic::from_byte(buffer[0]), &buffer[1..len]) {
-                    (None, ..) if buffer[0] == KNOCK => self.on_knock(key, files.into_iter().next()),
+                    (None, ..) if buffer[0] == RESCAN => self.on_rescan_request(key, files.into_iter().next()),
                     (None, _, port) => self.on_greeting(key, buffer[0], port),
                     (Some(_), Some(Topic::Port), port) => self.on_port(key, port),
                     (Some(slot), Some(topic), bytes) if connection.is_trusted || topic.is_public() => {
@@ -253,10 +253,10 @@ impl Mesh {
         None
     }
 
-    fn on_knock(&mut self, key: usize, file: Option<OwnedFd>) {
+    fn on_rescan_request(&mut self, key: usize, file: Option<OwnedFd>) {
         let Peer { socket, connection, .. } = self.peers.remove(key);
         match file {
-            None => self.knocks.push(socket),
+            None => self.rescan_requests.push(socket),
             // The status quotes keys and addresses.
             Some(file) => self.inquiries.extend(connection.is_trusted.then_some((socket, file))),
         }
@@ -327,13 +327,13 @@ impl Mesh {
 }
 
 /// Has the holders of `slots` look at their ports again, and waits until they have.
-pub(super) fn knock(udp_port: u16, slots: impl Iterator<Item = u8>) {
-    let knock = |slot| {
+pub(super) fn request_rescan(udp_port: u16, slots: impl Iterator<Item = u8>) {
+    let request_rescan = |slot| {
         let socket = new_socket()?;
         socket.connect(&address(udp_port, slot)?)?;
-        socket.send_with_flags(&[KNOCK], libc::MSG_NOSIGNAL).map(|_| socket)
+        socket.send_with_flags(&[RESCAN], libc::MSG_NOSIGNAL).map(|_| socket)
     };
-    let (sockets, until): (Vec<_>, _) = (slots.flat_map(knock).collect(), Instant::now() + KNOCK_PATIENCE);
+    let (sockets, until): (Vec<_>, _) = (slots.flat_map(request_rescan).collect(), Instant::now() + RESCAN_PATIENCE);
     for socket in sockets {
         let left = PollTimeout::try_from(until.saturating_duration_since(Instant::now())).unwrap_or(PollTimeout::ZERO);
         _ = poll(&mut [PollFd::new(socket.as_fd(), PollFlags::POLLIN)], left);
@@ -343,7 +343,7 @@ pub(super) fn knock(udp_port: u16, slots: impl Iterator<Item = u8>) {
 /// Asks the holder of `slot` to write its status into `file`, and then to hang up on `socket`.
 pub(crate) fn inquire(socket: &Socket, udp_port: u16, slot: u8, file: BorrowedFd<'_>) -> io::Result<()> {
     socket.connect(&address(udp_port, slot)?)?;
-    let (parts, files) = ([IoSlice::new(&[KNOCK])], [file.as_raw_fd()]);
+    let (parts, files) = ([IoSlice::new(&[RESCAN])], [file.as_raw_fd()]);
     sendmsg::<()>(socket.as_raw_fd(), &parts, &[ControlMessage::ScmRights(&files)], MsgFlags::MSG_NOSIGNAL, None)?;
     Ok(())
 }

@@ -205,7 +205,7 @@ impl Host {
         }
     }
 
-    /// Reads the connections that are new. A process that has ended may have left its last words on a second one.
+    /// Reads the connections that are new. A process that has ended may have left its last messages on a second one.
     pub(crate) fn catch_up(&mut self, buffer: &mut [u8], mut deliver: impl FnMut(Message<'_>)) {
         self.mesh.accept();
         for token in self.mesh.strangers() {
@@ -221,12 +221,12 @@ impl Host {
     }
 
     /// Whether someone waits for us to look at the ports again.
-    pub(crate) fn is_knocked_at(&self) -> bool {
-        !self.mesh.knocks.is_empty()
+    pub(crate) fn is_rescan_requested(&self) -> bool {
+        !self.mesh.rescan_requests.is_empty()
     }
 
-    pub(crate) fn answer_knocks(&mut self) {
-        self.mesh.knocks.clear();
+    pub(crate) fn answer_rescan_requests(&mut self) {
+        self.mesh.rescan_requests.clear();
     }
 
     /// Someone who has asked for the status, and the file for it. Dropping the socket says that it is written.
@@ -277,8 +277,8 @@ impl Host {
 }
 
 /// Has every process on `udp_port` look at its ports again, and waits until those that run have.
-pub(crate) fn knock(udp_port: u16) {
-    mesh::knock(udp_port, SLOTS.map(|slot| slot as u8));
+pub(crate) fn request_rescan(udp_port: u16) {
+    mesh::request_rescan(udp_port, SLOTS.map(|slot| slot as u8));
 }
 
 /// Whether a client gives up with this message. Until the server has answered, it names neither a slot nor a port.

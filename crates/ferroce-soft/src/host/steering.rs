@@ -22,7 +22,7 @@ const FIRST_RETRY: Duration = Duration::from_millis(1);
 const RETRIES: u32 = 11;
 /// How many checks probe only the indexes that no member has posted.
 const VACANT_TRIES: u32 = 3;
-/// The least time between checks that mere suspicion sets off.
+/// The least time between checks that a timeout sets off.
 const SUSPICION_INTERVAL: Duration = Duration::from_millis(100);
 
 /// The other processes on the port.

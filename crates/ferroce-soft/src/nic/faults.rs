@@ -50,7 +50,7 @@ impl Nic {
         }
     }
 
-    /// Sends the ACK that a QP owes before it is changed or destroyed, or again the last one if chance has taken it.
+    /// Sends a QP's pending ACK before it is changed or destroyed, or the last one again if a random fault has dropped it.
     ///
     /// Nothing would make up for that loss, and a correct program would fail at its end as often as packets are lost.
     pub(super) fn flush_ack(&mut self, qp: QpHandle) {
@@ -63,16 +63,16 @@ impl Nic {
         self.tx.injector().map(|injector| injector.set_parting(was_parting));
     }
 
-    /// Ends chance, the delay and the rate limit before the device's last words, and repeats those that chance has taken.
+    /// Turns the faults off before the device's final packets, and repeats those that a random fault has dropped.
     pub(super) fn end_faults(&mut self) {
         let Some(injector) = self.tx.injector() else { return };
         injector.set_parting(true);
         injector.open_up(Instant::now());
-        let (qps, farewells) = (injector.flows.ready_qps(), std::mem::take(&mut injector.lost_farewells));
+        let (qps, final_messages) = (injector.flows.ready_qps(), std::mem::take(&mut injector.lost_final_messages));
         let deadline = Instant::now() + DRAIN_PATIENCE;
         self.drain_delay_queue(deadline);
         qps.into_iter().for_each(|qp| self.flush_ack(qp));
-        farewells.iter().for_each(|(route, headers, mad)| self.send_again(route, headers, mad));
+        final_messages.iter().for_each(|(route, headers, mad)| self.send_again(route, headers, mad));
         self.drain_delay_queue(deadline);
     }
 

@@ -64,7 +64,7 @@ impl Nic {
         match slot_of(terms.peer) {
             _ if !self.engine.ends(qp).is_some_and(|ends| self.rx.port().is_local(ends.peer.1)) => {}
             slot if slot == self.rx.slot() => self.if_strict(|strict, _| strict.on_peer_terms(terms)),
-            // A peer that is not there will show soon enough.
+            // If the peer is not there, the first request will time out.
             slot => _ = self.rx.send_control(slot, Topic::Strict, &terms.encode()),
         }
         Ok(())

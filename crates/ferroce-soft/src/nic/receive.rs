@@ -98,7 +98,7 @@ impl Nic {
             engine.close_inbound_lanes();
         }
         cm.follow(rx.nics());
-        rx.host_mut().answer_knocks();
+        rx.host_mut().answer_rescan_requests();
         // A process's last messages come before the news of its end.
         segments.settle(now, engine, rx);
         exited.into_iter().for_each(|slot| cm.handle_process_exit(now, slot));

@@ -10,15 +10,15 @@ use ferroce_engine::Time;
 
 const LINGER: Duration = Duration::from_micros(50);
 
-/// The most chances that are passed over after a failure.
+/// The most occasions to spin that are skipped after spinning has caught nothing.
 const MAX_PAUSE: u32 = 255;
 
 #[derive(Default)]
 pub(super) struct Linger {
-    /// Whether there has been work since the last chance.
+    /// Whether there has been work since the last such occasion.
     after_work: bool,
     until: Option<Time>,
-    /// How many chances are still to be passed over, and how many were after the last failure.
+    /// How many occasions are still to be skipped, and how many were after the last failure.
     skip: u32,
     pause: u32,
 }

@@ -18,7 +18,7 @@ use crate::findings::{self, Severity};
 /// How long the thread stays unparked after parking has left a packet waiting: at first, and at most.
 const UNPARKED_AFTER_NEGLECT: (Duration, Duration) = (Duration::from_millis(4), Duration::from_secs(1));
 
-/// Parking that lasted this long has paid, even if it ends with a packet left waiting.
+/// Parking that lasted this long was worth it, even if it ends with a packet left waiting.
 const PARKING_PAYS: Duration = Duration::from_millis(10);
 
 /// How often, at most, the thread makes sure that its descriptors are still its own.
@@ -50,7 +50,7 @@ struct Worker<N: Driven> {
     shared: Arc<Shared<N>>,
     poll: Poll,
     parked_at: Time,
-    /// How long it stayed unparked after the last neglect.
+    /// How long it stayed unparked after parking last left a packet waiting.
     backoff: Duration,
     linger: Linger,
 }

@@ -27,7 +27,7 @@ pub(super) fn is_receive(completion: &WorkCompletion) -> bool {
 /// CQs are named by the addresses of their mailboxes.
 #[derive(Default)]
 pub(super) struct Delay {
-    /// When all that has been spent will have been earned again.
+    /// When the budget for holding messages will be full again.
     repaid: Time,
     rest_until: Time,
     /// Completions up to this time are held no longer.

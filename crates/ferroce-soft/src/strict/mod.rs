@@ -1,4 +1,4 @@
-//! Finds what passes only by luck, and takes the liberties that a NIC may take.
+//! Finds mistakes that usually go unnoticed, and delays data and completions as far as a NIC may.
 //!
 //! It stands beside the engine, under the same lock, and keeps its own record of what the program has been told.
 //!

@@ -166,7 +166,7 @@ impl Sends {
 
     /// Reports the oldest request that still needs the region with `key`, if there is one.
     ///
-    /// A finished request is let off if it has been answered, or if there is no completion to wait for.
+    /// A finished request is not reported if it has been answered, or if there is no completion to wait for.
     pub(super) fn on_deregistration(&mut self, key: u32, unfinished: usize) {
         let last_signaled = self.requests.iter().rposition(|request| request.flags.contains(SendFlags::SIGNALED));
         let (finished, mut reported) = (self.requests.len().saturating_sub(unfinished), false);

@@ -76,7 +76,7 @@ impl Rx {
             control.registry().register(&mut SourceFd(&fd), token, Interest::READABLE).map_err(failed)?;
         }
         let host = Host::join(&wire.udp_ports, control.registry())?;
-        // Anything that changed before the watch began, or before we could be knocked at, is seen now.
+        // Anything that changed before the watch began, or before we could be asked to rescan, is seen now.
         let mut nics = lock(&wire.nics).clone();
         rescan(config, &mut nics)?;
 
@@ -168,7 +168,7 @@ impl Rx {
                 notify(Notice::ProcessExited(slot));
             }
         }
-        if self.is_port_stale || self.dispatcher.host.is_knocked_at() {
+        if self.is_port_stale || self.dispatcher.host.is_rescan_requested() {
             self.is_port_stale = true;
             self.rescan(&mut notify);
         }

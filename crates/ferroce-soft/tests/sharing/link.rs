@@ -81,19 +81,19 @@ fn packets_of_every_length_arrive_with_their_route() {
 #[test]
 fn equal_packets_and_a_shorter_last_share_a_datagram() {
     let reply_and_ack: [&[u8]; 2] = [&[1; 32], &[]];
-    for (payloads, trains) in [(&reply_and_ack[..], 1), (&[&[0; 4096][..]; 16], 2), (&[&[0; 8][..]; 65], 2)] {
+    for (payloads, batches) in [(&reply_and_ack[..], 1), (&[&[0; 4096][..]; 16], 2), (&[&[0; 8][..]; 65], 2)] {
         let mut nodes = nodes(&config(&[]), 1);
         let qp = nodes[0].qp();
         nodes[0].send(&ROUTE, qp, payloads);
         run_until(&mut nodes, |nodes| nodes[0].got.len() == payloads.len());
-        assert_eq!(nodes[0].datagrams, if nodes[0].tx.offload() { trains } else { payloads.len() });
+        assert_eq!(nodes[0].datagrams, if nodes[0].tx.offload() { batches } else { payloads.len() });
     }
 }
 
 #[test]
 fn an_ack_and_the_next_request_share_a_datagram_and_the_ack_comes_first() {
     let (first, only, read_response, ack) = (0x00, 0x04, 0x10, 0x11);
-    for (sent, delivered, trains) in [
+    for (sent, delivered, batches) in [
         ([ack, only], [ack, only], 1),
         ([only, ack], [ack, only], 1),
         ([ack, first], [ack, first], 2),
@@ -111,12 +111,12 @@ fn an_ack_and_the_next_request_share_a_datagram_and_the_ack_comes_first() {
         nodes[0].tx.flush();
         run_until(&mut nodes, |nodes| nodes[0].got.len() == 2);
         let opcodes = [0, 1].map(|index| nodes[0].got[index].1.opcode.byte());
-        assert_eq!((opcodes, nodes[0].datagrams), if nodes[0].tx.offload() { (delivered, trains) } else { (sent, 2) });
+        assert_eq!((opcodes, nodes[0].datagrams), if nodes[0].tx.offload() { (delivered, batches) } else { (sent, 2) });
     }
 }
 
 #[test]
-fn a_train_that_the_kernel_refuses_goes_packet_by_packet() {
+fn a_batch_that_the_kernel_refuses_goes_packet_by_packet() {
     let mut nodes = nodes(&config(&[]), 1);
     // SAFETY: the pointer and the size describe an int.
     let result = unsafe {

@@ -90,7 +90,7 @@ impl Nic {
             };
             if port.is_local(ends.peer.1) && slot_of(ends.peer.0) != own_slot {
                 is_needed |= has_requests || surveys == 0;
-                // A peer that stops later was not what the traffic ceased for.
+                // A peer that stops later did not cause the traffic to cease.
                 if surveys == 1 || has_requests && surveys > 0 {
                     peers.push((ends, has_requests));
                 }

@@ -35,7 +35,7 @@ impl Nic {
         let is_news = std::mem::replace(&mut self.turned_away, drops.closed) != drops.closed;
         let Some((route, port)) = drops.last_closed.filter(|_| is_news) else { return };
         let Some(why) = self.turned_away_from(route.source) else { return };
-        // Anyone may send a stray packet. A request for our very listener is no such thing.
+        // Anyone may send a stray packet. But a request for one of our listeners was meant for us.
         let is_for = |port| self.cm.manager().listeners().any(|own| own.address.port() == port);
         match port.filter(|&port| is_for(port)) {
             Some(port) => {

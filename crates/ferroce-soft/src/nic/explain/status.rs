@@ -15,7 +15,7 @@ use crate::file_limit::without_signal;
 use crate::findings::journal::quote;
 use crate::nic::Nic;
 
-/// The sleep on so many CQs is explained. Each takes a look at all QPs, under the device's lock.
+/// The most CQs for which a sleeping thread is explained. Each takes a look at all QPs, under the device's lock.
 const MOST_SLEEPS: usize = 64;
 
 impl Nic {

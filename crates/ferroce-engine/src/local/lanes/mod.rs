@@ -1,5 +1,8 @@
 //! A QP's lanes, and what becomes of its requests when one is closed.
 
+mod connection;
+mod unreliable;
+
 use std::sync::Arc;
 
 use ferroce_provider::{QpState, QpType, SendOp};
@@ -9,13 +12,12 @@ use rustc_hash::FxHashMap;
 use slab::Slab;
 
 use super::end::{End, Pollers};
-use super::inbound::{Inbound, Receipts, Stop};
-use super::layout::wish;
+use super::inbound::Inbound;
+use super::layout::interest;
 use super::outbound::{Outbound, Trouble};
 use super::short::{Posted, Served};
 use super::{Closed, Endpoint, Greeting, Lane, LaneId, Poller, Side};
-use crate::cause::SendFault;
-use crate::verbs::{Core, Qp, Refusal, ShortRequest};
+use crate::verbs::{Core, Qp, ShortRequest};
 use crate::{Memory, Route, Time, psn};
 
 /// The key of a connection's own lanes. Those of the others count from 1.
@@ -100,7 +102,7 @@ impl Lanes {
         None
     }
 
-    /// Posts and sends a request. It may not take the short way, and then nothing is changed.
+    /// Posts and sends a request. If it cannot take the fast path, nothing is changed.
     #[inline(always)]
     pub(crate) fn post_short<M: Memory>(&mut self, qp: &mut Qp, core: &Core<M>, request: &ShortRequest<'_>) -> Posted {
         let (true, Some(outbound)) = (qp.has_room(), self.outbound.as_deref_mut()) else { return Posted::No };
@@ -113,7 +115,7 @@ impl Lanes {
         if !outbound.end.is_watched() {
             return Posted::Unwatched;
         }
-        outbound.end.endpoint.notify_if(&outbound.end.lane, wish::REQUEST);
+        outbound.end.endpoint.notify_if(&outbound.end.lane, interest::REQUEST);
         Posted::Watched
     }
 
@@ -125,7 +127,7 @@ impl Lanes {
         }
     }
 
-    /// Takes an ACK on the connection's watched lane the short way. False if that has to be [served](Self::serve).
+    /// Takes an ACK on the connection's watched lane on the fast path. False if that has to be [served](Self::serve).
     #[inline(always)]
     pub(crate) fn collect_short(&mut self, qp: &mut Qp) -> bool {
         let Some(outbound) = self.outbound.as_deref_mut() else { return false };
@@ -179,31 +181,6 @@ impl Lanes {
             }
         }
         None
-    }
-
-    fn send_datagram<M: Memory>(&mut self, qp: &mut Qp, core: &Core<M>) -> Result<Option<Need>, SendFault> {
-        let index = qp.sq.head;
-        qp.begin(core, index)?;
-        qp.headers(index, ferroce_wire::Position::Only)?;
-        let (route, qp_num, qkey) = qp.destination(core, index)?;
-        let (destination, lanes) = ((qp_num, *route), self.unreliable.get_or_insert_default());
-        if lanes.outbound.get(lanes.latest).is_none_or(|(known, _)| *known != destination) {
-            match lanes.by_destination.get(&destination) {
-                Some(&Some(key)) => lanes.latest = key,
-                Some(None) => {
-                    let is_alike = |later: &u64| qp.sq[*later].destination == qp.sq[index].destination;
-                    let requests = (index..qp.sq.tail).take_while(is_alike).count() as u64;
-                    return Ok(Some(Need::Packets { requests, is_peer_in_doubt: false }));
-                }
-                None => return Ok(Some(Need::Lane(destination))),
-            }
-        }
-        let (_, outbound) = &mut lanes.outbound[lanes.latest];
-        outbound.send_datagram(qp, core, qkey)?;
-        if !outbound.end.is_watched() && outbound.holds_anything() {
-            self.needs_engine |= outbound.end.wait(&self.pollers, outbound.wait(qp));
-        }
-        Ok(None)
     }
 
     /// The packet transport has taken over as [asked](Need::Packets).
@@ -319,159 +296,6 @@ impl Lanes {
             (Side::Requester, key) => self.serve_datagram_lane(qp, core, key as usize - 1),
         }
         false
-    }
-
-    #[inline(never)]
-    fn serve_outbound<M: Memory>(&mut self, qp: &mut Qp, core: &Core<M>) {
-        if let Err(trouble) = self.collect(qp, core) {
-            self.on_trouble(qp, core, trouble);
-        }
-        let Some(outbound) = &mut self.outbound else { return };
-        if outbound.has_more(qp) {
-            outbound.send(qp, core);
-        } else if !outbound.end.is_watched() {
-            outbound.shrink();
-        }
-        self.needs_engine |= outbound.end.wait(&self.pollers, outbound.wait(qp));
-    }
-
-    #[inline(never)]
-    fn collect<M: Memory>(&mut self, qp: &mut Qp, core: &Core<M>) -> Result<(), Trouble> {
-        self.outbound.as_mut().map_or(Ok(()), |outbound| outbound.collect(qp, core))
-    }
-
-    #[cold]
-    fn on_trouble<M>(&mut self, qp: &mut Qp, core: &Core<M>, trouble: Trouble) {
-        let Some(outbound) = self.outbound.take() else { return };
-        outbound.close(&self.pollers);
-        self.needs_engine = true;
-        let fault = match trouble {
-            _ if !qp.is_reliable() || !qp.can_send() || qp.sq.head == qp.sq.begun => None,
-            Trouble::Failed(fault) => Some(fault),
-            Trouble::Closed(Closed::Refused(code)) => Some(SendFault::Refused(code)),
-            Trouble::Closed(Closed::NoReceive) => Some(SendFault::NotReady(qp.attr().rnr_retry.unwrap_or(0) + 1)),
-            Trouble::Closed(_) => None,
-        };
-        match (fault, trouble) {
-            (Some(fault), _) => qp.fail_send(core, fault),
-            (None, Trouble::Closed(why)) => self.fallback = Some(why),
-            (None, Trouble::Failed(_)) => self.fallback = Some(Closed::Unusable),
-        }
-    }
-
-    /// Gives the lane from a reliable QP's peer one turn. True if it has more to do at once.
-    #[inline(never)]
-    pub(crate) fn serve_inbound<M: Memory>(&mut self, qp: &mut Qp, core: &Core<M>) -> bool {
-        let Some(inbound) = self.inbound.as_mut().filter(|_| qp.can_receive()) else { return false };
-        let mut receipts = Receipts::new();
-        let stop = inbound.serve(qp, core, &mut receipts);
-        let goes_on = match stop {
-            Stop::NoReceive(rnr_retry) => inbound.on_no_receive(qp, core, rnr_retry),
-            Stop::Refused(_) | Stop::Closed => false,
-            _ => true,
-        };
-        inbound.end_turn(qp, &stop);
-        // Once the program has seen a message, its sender must succeed, however this process ends.
-        qp.counters.sent_pkts += u64::from(inbound.has_plain_ack());
-        let is_news = inbound.acknowledge();
-        if std::mem::take(&mut inbound.has_written) {
-            self.pollers.send.lockstep.on_answer();
-        }
-        if !receipts.is_empty() {
-            // As on a NIC, a request completes before the reply to it.
-            if qp.sq.head < qp.sq.begun && !qp.has_doomed() {
-                self.deliver_after_acks(qp, core, &receipts);
-            } else {
-                qp.deliver(core, &receipts);
-            }
-        }
-        let Some(inbound) = &mut self.inbound else { return false };
-        if is_news {
-            inbound.notify();
-        }
-        if !goes_on {
-            self.end_inbound(qp, core, stop);
-            return false;
-        }
-        self.needs_engine |=
-            inbound.end.wait(&self.pollers, inbound.wait(&stop)) || inbound.deadline() < self.next_look;
-        matches!(stop, Stop::Turn)
-    }
-
-    #[inline(never)]
-    fn deliver_after_acks<M: Memory>(&mut self, qp: &mut Qp, core: &Core<M>, receipts: &Receipts) {
-        let collected = self.collect(qp, core);
-        qp.deliver(core, receipts);
-        match collected {
-            Ok(()) => self.serve_outbound(qp, core),
-            Err(trouble) => self.on_trouble(qp, core, trouble),
-        }
-    }
-
-    #[cold]
-    fn end_inbound<M>(&mut self, qp: &mut Qp, core: &Core<M>, stop: Stop) {
-        match stop {
-            Stop::Refused(fault) if qp.can_receive() => {
-                self.refusal = Some(fault.nak().map_or(Closed::Unusable, Closed::Refused));
-                qp.fail_request(core, fault);
-            }
-            Stop::NoReceive(_) => self.close_inbound(qp, Closed::NoReceive),
-            _ => self.close_inbound(qp, Closed::Unusable),
-        }
-    }
-
-    fn close_inbound(&mut self, qp: &mut Qp, why: Closed) {
-        if let Some(inbound) = self.inbound.take() {
-            inbound.close(&self.pollers, self.refusal.take().unwrap_or(why));
-            qp.abandon_message();
-        }
-    }
-
-    #[inline(never)]
-    fn serve_unreliable<M: Memory>(&mut self, qp: &mut Qp, core: &Core<M>, key: usize) -> bool {
-        let Some(lanes) = self.unreliable.as_mut().map(|lanes| &mut lanes.inbound) else { return false };
-        let (Some(inbound), mut receipts) = (lanes.get_mut(key), Receipts::new()) else { return false };
-        let stop = inbound.serve_unreliable(qp, core, &mut receipts);
-        let is_news = inbound.acknowledge();
-        if !receipts.is_empty() {
-            qp.deliver(core, &receipts);
-        }
-        if is_news {
-            inbound.notify();
-        }
-        match stop {
-            Stop::Refused(fault) => qp.drop_message(core, Refusal::Fault(fault)),
-            Stop::Closed => {
-                lanes.remove(key).close(&self.pollers, Closed::Unusable);
-                return false;
-            }
-            _ => {}
-        }
-        self.needs_engine |= inbound.end.wait(&self.pollers, inbound.wait(&stop));
-        !matches!(stop, Stop::Empty)
-    }
-
-    #[inline(never)]
-    fn serve_datagram_lane<M: Memory>(&mut self, qp: &mut Qp, core: &Core<M>, key: usize) {
-        let Some((_, outbound)) = self.unreliable.as_mut().and_then(|lanes| lanes.outbound.get_mut(key)) else {
-            return;
-        };
-        if outbound.collect(qp, core).is_err() {
-            return self.close_datagram_lane(qp, key);
-        }
-        outbound.shrink();
-        self.needs_engine |= outbound.end.wait(&self.pollers, outbound.wait(qp));
-    }
-
-    fn close_datagram_lane(&mut self, qp: &mut Qp, key: usize) {
-        let Some(lanes) = &mut self.unreliable else { return };
-        if let Some((destination, outbound)) = lanes.outbound.try_remove(key) {
-            if outbound.unread() > 0 {
-                qp.counters.others().dropped_pkts += 1;
-            }
-            outbound.close(&self.pollers);
-            lanes.by_destination.insert(destination, None);
-        }
     }
 
     /// Whether no request from the peer is waiting for anything. It takes fewer instructions than the next.
