@@ -103,7 +103,7 @@ def test_a_fabric_too_fast_for_the_machine_says_so(fabric, steps):
     scenario, script = 'topology = { kind = "star", hosts = 2 }', f"{steps} {PATIENT} connect send wait"
     result = fabric.run(scenario, script, "--quiet", "--fail-on", "slow-fabric", check=False)
     assert (result.status, result.stdout) == (1, "success\n")
-    assert "the fabric could not keep up, so this run is distorted" in result.stderr
+    assert "could not keep up with the fabric, so this run is distorted" in result.stderr
     assert not fabric.report["fabric"]["kept_up"]
 
 

@@ -1,5 +1,6 @@
 //! The network under packets that real hosts have sent. The caller brings the frames and the clock.
 
+mod response_times;
 mod roce_frame;
 mod send_queues;
 
@@ -9,6 +10,7 @@ use std::time::Duration;
 use ferroce_transport::Transport;
 use ferroce_wire::Kind;
 
+use self::response_times::ResponseTimes;
 pub use self::roce_frame::RoceFrame;
 use self::send_queues::SendQueues;
 use crate::error::ensure;
@@ -18,6 +20,10 @@ use crate::{Deadlock, Error, Network, SwitchSpec, Topology};
 
 /// How many bytes may wait at a host. Its device is not held back by the link, and nothing else bounds UD and UC.
 const BACKLOG: u64 = 64 << 20;
+
+fn is_response(kind: Kind) -> bool {
+    matches!(kind, Kind::Acknowledge | Kind::AtomicAcknowledge | Kind::ReadResponse)
+}
 
 /// A fabric that carries Ethernet frames from outside the simulator, as `ferroce cluster --fabric` does.
 ///
@@ -41,6 +47,7 @@ pub struct Emulation {
     hosts: Vec<SendQueues>,
     /// By each packet's place in the network's pool, so one that is dropped is simply overwritten.
     originals: Vec<Original>,
+    response_times: ResponseTimes,
 }
 
 /// A frame as its host sent it.
@@ -71,7 +78,7 @@ impl Emulation {
     pub fn new(topology: &Topology, switches: &SwitchSpec, seed: u64) -> Result<Self, Error> {
         let network = Network::new(topology, switches, &Transport::default(), seed)?;
         let hosts = std::iter::repeat_with(SendQueues::default).take(network.hosts()).collect();
-        Ok(Self { network, hosts, originals: Vec::new() })
+        Ok(Self { network, hosts, originals: Vec::new(), response_times: ResponseTimes::default() })
     }
 
     /// The links and switches, for their statistics. A tap shows zeros in place of payloads.
@@ -93,6 +100,12 @@ impl Emulation {
     pub fn next_event(&self) -> Option<Duration> {
         let time = self.now() + self.network.time_to_next_event();
         (nanos(time) <= END_OF_TIME && self.network.deadlock().is_none()).then_some(time)
+    }
+
+    /// How long it has taken on average from an RC request's arrival until its host sent the answer. If that is not
+    /// small beside the fabric's own delays, the hosts are too slow to stand for NICs.
+    pub fn mean_response_time(&self) -> Duration {
+        self.response_times.mean()
     }
 
     /// Has host `from` send a frame to host `to` now. The frame is refused if 64 MiB wait at that host already.
@@ -121,6 +134,7 @@ impl Emulation {
             urgent: kind == Kind::Cnp || kind == Kind::Acknowledge && self.network.ack_priority(),
             stray: false,
         };
+        self.response_times.on_send(self.network.now(), &frame, &packet.headers);
         if let Some(urgent) = self.hosts[from].push(frame, &packet.headers) {
             self.network.inject(from, urgent);
         }
@@ -153,6 +167,7 @@ impl Emulation {
     fn deliver(&mut self, frame: &Frame) -> Delivery<'_> {
         let (arrived, original) = (self.now(), &mut self.originals[frame.contents as usize]);
         let (_, packet, _) = self.network.pool.open(frame);
+        self.response_times.on_arrival(self.network.now(), frame, &packet.headers);
         let trimmed = (packet.payload.len() < original.payload_len).then_some(&packet.headers);
         roce_frame::rewrite(&mut original.bytes, frame.traffic_class, trimmed);
         self.network.pool.remove(frame);

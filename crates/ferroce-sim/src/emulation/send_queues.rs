@@ -38,14 +38,13 @@ impl SendQueues {
     /// Gives an urgent frame back unless it must wait: the port sends those first, even while it is paused.
     pub(super) fn push(&mut self, frame: Frame, headers: &Headers) -> Option<Frame> {
         let kind = headers.opcode.kind();
-        let is_acknowledgement = matches!(kind, Kind::Acknowledge | Kind::AtomicAcknowledge);
-        let is_response = is_acknowledgement || kind == Kind::ReadResponse;
+        let is_response = super::is_response(kind);
         let stream = Stream { host: frame.destination, qp: headers.dest_qp, is_response };
         match self.streams.entry(stream) {
             // An ACK that overtook a READ response would say that the response was lost.
             Entry::Occupied(mut earlier) if kind != Kind::Cnp => earlier.get_mut().push_back(frame),
             _ if frame.urgent => return Some(frame),
-            _ if is_acknowledgement => self.acknowledgements.push_back(frame),
+            _ if is_response && kind != Kind::ReadResponse => self.acknowledgements.push_back(frame),
             entry => {
                 entry.or_insert_with(|| self.spare.pop().unwrap_or_default()).push_back(frame);
                 self.turns.push_back(stream);

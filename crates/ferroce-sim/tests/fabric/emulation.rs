@@ -23,7 +23,7 @@ fn icrc(source_port: u16) -> PseudoHeader {
 }
 
 fn frame(opcode: Opcode, qp: u32, payload: &[u8], source_port: u16) -> Vec<u8> {
-    let headers = Headers::new(opcode, qp, 0);
+    let headers = Headers { ack_request: opcode == SEND, ..Headers::new(opcode, qp, 0) };
     let mut packet = vec![0; headers.packet_len(payload.len())];
     let header_len = headers.emit(payload.len(), &mut packet);
     packet[header_len..][..payload.len()].copy_from_slice(payload);
@@ -157,6 +157,19 @@ fn the_source_port_chooses_the_path() {
         (16..20).filter(|&core| fabric.network().switch_stats(core).unwrap().peak_buffered > 0).count()
     };
     assert_eq!((paths_taken(&mut [50_000; 64].into_iter()), paths_taken(&mut (50_000..50_064))), (1, 4));
+}
+
+#[test]
+fn a_hosts_response_time_counts_from_the_last_copy_of_a_request() {
+    let mut fabric = star(&SwitchSpec::default());
+    let request = frame(SEND, 1, &[], 50_000);
+    for _ in 0..2 {
+        send(&mut fabric, 0, 1, &request, 0);
+        assert!(fabric.run_until(Duration::MAX).unwrap().is_some());
+        assert!(fabric.run_until(fabric.now() + Duration::from_micros(70)).unwrap().is_none());
+    }
+    send(&mut fabric, 1, 0, &frame(Opcode::RC_ACKNOWLEDGE, 2, &[], 50_000), 0);
+    assert_eq!(fabric.mean_response_time(), Duration::from_micros(70));
 }
 
 #[test]

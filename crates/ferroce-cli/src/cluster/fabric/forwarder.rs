@@ -124,7 +124,7 @@ impl Forwarder {
             Request::Sides(sides) => self.sides = sides,
             Request::Link { name, up } => self.set_links(&name, up)?,
         }
-        Ok(Summary::new(self.emulation.network(), &self.timing, self.socket.dropped()?))
+        Ok(Summary::new(&self.emulation, &self.timing, self.socket.dropped()?))
     }
 
     fn set_links(&mut self, name: &str, up: bool) -> Result<()> {

@@ -2,14 +2,14 @@
 
 use std::time::Duration;
 
-use ferroce_sim::{Delivery, Network};
+use ferroce_sim::{Delivery, Emulation};
 use ferroce_soft::findings::{self, Severity};
 use indicatif::DecimalBytes;
 use serde::{Deserialize, Serialize};
 
 use crate::output;
 
-/// How much longer than in the simulator the packets may take, on average, in a run that counts as faithful.
+/// How much longer than in the simulator a packet's way or a round trip may take, on average, in a faithful run.
 const TOLERANCE: f64 = 0.1;
 
 /// The simulator's time beside the clock's.
@@ -35,7 +35,7 @@ impl Timing {
     }
 }
 
-#[derive(Deserialize, Serialize)]
+#[derive(Default, Deserialize, Serialize)]
 pub(crate) struct Summary {
     /// From the first packet's start to the last one's arrival.
     time_ns: u64,
@@ -44,6 +44,8 @@ pub(crate) struct Summary {
     mean_transit_ns: u64,
     mean_lateness_ns: u64,
     max_lateness_ns: u64,
+    /// From a request's arrival to its host's answer.
+    mean_response_ns: u64,
     /// Frames that were lost before the simulator had them.
     overflowed: u64,
     deadlock: Option<String>,
@@ -77,7 +79,8 @@ impl Link {
 
 impl Summary {
     /// `unread` counts the frames that the socket had no room for.
-    pub(super) fn new(network: &Network, timing: &Timing, unread: u64) -> Self {
+    pub(super) fn new(emulation: &Emulation, timing: &Timing, unread: u64) -> Self {
+        let network = emulation.network();
         let link = |port| {
             let ((from, to), stats) = (network.ends(port), network.port_stats(port));
             Link {
@@ -95,18 +98,20 @@ impl Summary {
             }
         };
         let mean = |sum: Duration| (sum.as_nanos() / u128::from(timing.packets.max(1))) as u64;
-        let overflowed = timing.overflowed + unread;
-        Self {
+        let mut summary = Self {
             time_ns: timing.last_arrival.as_nanos() as u64,
             delivered: timing.packets,
-            kept_up: overflowed == 0 && timing.lateness <= timing.transit.mul_f64(TOLERANCE),
+            kept_up: false,
             mean_transit_ns: mean(timing.transit),
             mean_lateness_ns: mean(timing.lateness),
             max_lateness_ns: timing.worst_lateness.as_nanos() as u64,
-            overflowed,
+            mean_response_ns: emulation.mean_response_time().as_nanos() as u64,
+            overflowed: timing.overflowed + unread,
             deadlock: network.deadlock().map(ToString::to_string),
             links: network.ports().map(link).collect(),
-        }
+        };
+        summary.kept_up = summary.distortion().is_none();
+        summary
     }
 
     /// Ends a run: prints the totals, and records what went wrong as findings.
@@ -152,48 +157,43 @@ impl Summary {
         }
         let sum = |index: usize| self.links.iter().map(|link| link.events()[index]).sum::<u64>();
         let events: Vec<_> = EVENTS.iter().enumerate().map(|(index, name)| format!("{name} {}", sum(index))).collect();
-        let verdict = if self.kept_up { format!("; it kept up, {:.1}% late", self.percent_late()) } else { "".into() };
+        let verdict = if self.kept_up { "; the machine kept up" } else { "" };
         let (packets, time) = (self.delivered, Duration::from_nanos(self.time_ns));
         format!("the fabric delivered {packets} packets in {time:.1?} ({}){verdict}", events.join(", "))
     }
 
-    fn percent_late(&self) -> f64 {
-        100.0 * self.mean_lateness_ns as f64 / self.mean_transit_ns.max(1) as f64
-    }
-
     fn distortion(&self) -> Option<String> {
-        let [transit, mean, worst] =
-            [self.mean_transit_ns, self.mean_lateness_ns, self.max_lateness_ns].map(Duration::from_nanos);
-        let cause = match self.overflowed {
-            _ if self.kept_up => return None,
-            0 => format!(
-                "packets that should take {transit:.1?} on average came {mean:.1?} late, and at worst {worst:.1?}; \
-                 lower the scenario's rates, raise its delays or its MTU, or free a core"
-            ),
-            lost => format!(
-                "{lost} frames were lost before they reached a link; send less at once, as nothing paces UD and UC, \
-                 or free a core"
-            ),
+        let [transit, lateness, worst, response] =
+            [self.mean_transit_ns, self.mean_lateness_ns, self.max_lateness_ns, self.mean_response_ns]
+                .map(Duration::from_nanos);
+        let advice = "lower the scenario's rates, raise its delays or its MTU, or free a core";
+        let cause = if self.overflowed > 0 {
+            let advice = "send less at once, as nothing paces UD and UC, or free a core";
+            format!("{} frames were lost before they reached a link; {advice}", self.overflowed)
+        } else if lateness > transit.mul_f64(TOLERANCE) {
+            format!(
+                "packets that take {transit:.1?} on average came {lateness:.1?} late, at worst {worst:.1?}; {advice}"
+            )
+        } else if response > transit.mul_f64(2.0 * TOLERANCE) {
+            format!("hosts needed {response:.1?} on average to answer packets that take {transit:.1?}; {advice}")
+        } else {
+            return None;
         };
-        Some(format!("the fabric could not keep up, so this run is distorted: {cause}"))
+        Some(format!("the machine could not keep up with the fabric, so this run is distorted: {cause}"))
     }
 }
 
 #[cfg(test)]
 mod tests {
-    use ferroce_sim::{Emulation, LinkSpec, SwitchSpec, Topology};
-
     use super::*;
 
     #[test]
-    fn a_run_is_distorted_by_a_tenth_of_lateness_or_by_one_lost_frame() {
-        let star = Topology::star(2, LinkSpec::new(1_000_000, Duration::ZERO)).unwrap();
-        let emulation = Emulation::new(&star, &SwitchSpec::default(), 1).unwrap();
-        let is_distorted = |lateness_ms, unread| {
-            let (transit, lateness) = (Duration::from_millis(1000), Duration::from_millis(lateness_ms));
-            let timing = Timing { packets: 10, transit, lateness, ..Timing::default() };
-            Summary::new(emulation.network(), &timing, unread).distortion().is_some()
+    fn a_run_is_distorted_by_late_packets_by_slow_hosts_or_by_one_lost_frame() {
+        let is_distorted = |mean_lateness_ns, mean_response_ns, overflowed| {
+            let summary = Summary { mean_lateness_ns, mean_response_ns, overflowed, ..Summary::default() };
+            Summary { mean_transit_ns: 1000, ..summary }.distortion().is_some()
         };
-        assert_eq!([is_distorted(99, 0), is_distorted(101, 0), is_distorted(0, 1)], [false, true, true]);
+        assert!(!is_distorted(99, 199, 0));
+        assert!(is_distorted(101, 0, 0) && is_distorted(0, 201, 0) && is_distorted(0, 0, 1));
     }
 }
