@@ -9,10 +9,9 @@ import pytest
 from harness import need
 
 HERE = Path(__file__).parent
-LINKS = 'link = { rate = "200Mbps", delay = "50us" }'
+LINKS = 'link = { rate = "200Mbps", delay = "50us" }\ntransport.mtu = 4096'
 # Leaves s0 and s1, and spines s2 to s5.
 LEAF_SPINE = f'topology = {{ kind = "leaf-spine", leaves = 2, spines = 4, hosts_per_leaf = 2 }}\n{LINKS}'
-SPINES = ["s2", "s3", "s4", "s5"]
 DUMBBELL = f'topology = {{ kind = "dumbbell", left = 1, right = 1 }}\n{LINKS}\ntrunk.rate = "20Mbps"'
 # What follows the launcher only selects RDMA. Debian's Open MPI would use TCP.
 OPEN_MPI = "mpirun.openmpi --mca pml ucx --mca pml_ucx_tls any --mca pml_ucx_devices any -x UCX_NET_DEVICES=ferroce0:1"
@@ -38,17 +37,18 @@ class Fabric:
         self.links = {(link["from"], link["to"]): link for link in self.report["fabric"]["links"]}
         return result
 
-    def alltoall(self, scenario, ranks, arguments, launcher="mpiexec.mpich"):
+    def alltoall(self, scenario, ranks, arguments, *options, launcher="mpiexec.mpich"):
         need(launcher.split()[0])
         program = self.built.c_program(HERE / "clients/alltoall.c", compiler=COMPILERS[launcher])
-        result = self.run(scenario, f"{launcher} -n {ranks} {program} {arguments}", "--fail-on", "failed-request")
+        script = f"{launcher} -n {ranks} {program} {arguments}"
+        result = self.run(scenario, script, "--fail-on", "failed-request", *options)
         assert "all results are right" in result.stdout
 
     def total(self, name):
         return sum(link[name] for link in self.links.values())
 
     def uplinks(self, leaf):
-        return [self.links[leaf, spine]["bytes"] for spine in SPINES]
+        return [link["bytes"] for (sender, to), link in self.links.items() if sender == leaf and to.startswith("s")]
 
 
 @pytest.fixture
@@ -63,11 +63,32 @@ def steps(built):
     return f"mkfifo lines; ferroce on host1 {steps} >lines & read listening <lines\n{steps} host1"
 
 
-def test_an_all_to_all_on_one_path_survives_a_spine_by_rerouting(fabric):
-    fabric.alltoall(f"{LEAF_SPINE}\ntransport.mtu = 4096", 4, "500000 1 'ferroce fault link-down s2'")
-    # Two rounds, in which each of a leaf's hosts sends to two others beyond it.
-    assert all(sum(fabric.uplinks(leaf)) > 2 * 4 * 500_000 for leaf in ("s0", "s1"))
-    assert fabric.total("drops") == 0
+def test_one_path_for_each_qp_loads_the_spines_unevenly(fabric):
+    # Each leaf sends four flows, which cannot share three spines evenly.
+    fabric.alltoall(LEAF_SPINE.replace("spines = 4", "spines = 3"), 4, "250000 1")
+    for leaf in "s0", "s1":
+        assert max(fabric.uplinks(leaf)) > 0.45 * sum(fabric.uplinks(leaf)) > 0.45 * 2 * 4 * 250_000
+
+
+def test_spraying_loads_every_spine(fabric):
+    fabric.alltoall(LEAF_SPINE, 4, "250000 1", "--multipath", "oblivious", launcher=OPEN_MPI)
+    for leaf in "s0", "s1":
+        assert min(fabric.uplinks(leaf)) > 0.08 * sum(fabric.uplinks(leaf)) > 0.08 * 2 * 4 * 250_000
+
+
+def test_a_sprayed_all_to_all_survives_a_spine_that_the_switches_keep_using(fabric):
+    scenario = f'{LEAF_SPINE}\nswitch.reroute = false\ntransport.multipath = "reps"'
+    fabric.alltoall(scenario, 4, "100000 1 'ferroce fault link-down s2'")
+    assert fabric.links["s0", "s2"]["lost"] > 0
+    assert fabric.links["s1", "s2"]["lost"] > 0
+
+
+def test_trimmed_packets_are_sent_again(fabric):
+    switch = 'switch = { trim = true, pfc = false, queue_limit = "20KB" }'
+    fabric.alltoall(f'{DUMBBELL}\n{switch}\ntransport.multipath = "oblivious"', 2, "100000 1")
+    counters = fabric.report["counters"]
+    assert counters["retransmitted_pkts"] >= fabric.total("trims") / 2 > 0
+    assert counters["icrc_errors"] == 0
 
 
 def test_marks_reach_the_scenarios_controller(fabric):

@@ -5,7 +5,7 @@ use std::ffi::OsString;
 use std::time::Duration;
 
 use anyhow::Result;
-use ferroce::transport::catalog;
+use ferroce::transport::{Oblivious, catalog};
 use ferroce_lab::Fabric;
 use ferroce_soft::{Config, OPTIONS};
 use ferroce_units::{format_rate, format_time};
@@ -26,7 +26,8 @@ pub(super) fn of(scenario: &Fabric, given: &DeviceOptions) -> Result<Vec<(&'stat
         ("line-rate", format_rate(line_rate)),
         ("base-rtt", format_time(base_rtt.min(LONGEST_ROUND_TRIP))),
         ("ack-every", scenario.nics.ack_every.to_string()),
-        ("paths", scenario.nics.transport.paths().to_string()),
+        // The scenario may have one path, and the user choose to spray.
+        ("paths", scenario.nics.transport.clone().with_multipath(Oblivious::default()).paths().to_string()),
     ]);
     for (key, default) in [("cc", "none"), ("multipath", "none"), ("recovery", "go-back-n")] {
         let choice = scenario.transport_keys.iter().find(|(known, _)| known == key);
