@@ -228,6 +228,10 @@ impl<M: Memory> Engine<M> {
     #[inline]
     pub fn poll_transmit_turn(&mut self, now: Time, link: &mut impl Link) -> bool {
         self.scheduler.device.set_time(now);
+        // A link that has no room for either, as under a rate limit, must not change whose turn it is.
+        if !self.scheduler.unpaced.is_empty() && !link.has_room() {
+            return false;
+        }
         if !std::mem::take(&mut self.replies_first)
             && let Some(turn) = self.scheduler.device.paths.next_turn()
         {

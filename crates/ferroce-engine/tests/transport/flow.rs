@@ -119,3 +119,36 @@ fn small_requests_posted_behind_unacknowledged_ones_all_leave() {
     p.run_briefly();
     assert_eq!(p.a.sent(), succeeded(0..200));
 }
+
+#[test]
+fn requests_get_their_turn_beside_responses_on_a_link_that_is_often_full() {
+    struct Trickle(usize, Vec<ferroce_wire::Kind>);
+    impl ferroce_engine::Link for Trickle {
+        fn has_room(&self) -> bool {
+            self.0 > 0
+        }
+
+        fn send(
+            &mut self,
+            _: &ferroce_engine::Route,
+            headers: &ferroce_wire::Headers,
+            _: ferroce_engine::Payload<'_>,
+        ) -> Result<(), ferroce_engine::Fault> {
+            self.0 -= 1;
+            self.1.push(headers.opcode.kind());
+            Ok(())
+        }
+    }
+    let mut p = Pair::new(RC);
+    p.b.post(1, Read(p.a.remote(0)), 0, 50_000);
+    p.transmit();
+    let request = p.sent_by(B).next().unwrap().clone();
+    p.deliver(&request);
+    p.a.post(2, Write(p.b.remote(0)), 0, 8);
+    let (now, mut link) = (p.now(), Trickle(0, Vec::new()));
+    for room in [0, 1, 0, 1, 0, 1] {
+        link.0 = room;
+        p.a.engine.poll_transmit(now, &mut link);
+    }
+    assert!(link.1.contains(&ferroce_wire::Kind::Write) && link.1.contains(&ferroce_wire::Kind::ReadResponse));
+}
