@@ -67,13 +67,13 @@ def test_one_path_for_each_qp_loads_the_spines_unevenly(fabric):
     # Each leaf sends four flows, which cannot share three spines evenly.
     fabric.alltoall(LEAF_SPINE.replace("spines = 4", "spines = 3"), 4, "250000 1")
     for leaf in "s0", "s1":
-        assert max(fabric.uplinks(leaf)) > 0.45 * sum(fabric.uplinks(leaf)) > 0.45 * 2 * 4 * 250_000
+        assert max(fabric.uplinks(leaf)) > 0.45 * sum(fabric.uplinks(leaf)) > 0.45 * 4 * 250_000
 
 
 def test_spraying_loads_every_spine(fabric):
     fabric.alltoall(LEAF_SPINE, 4, "250000 1", "--multipath", "oblivious", launcher=OPEN_MPI)
     for leaf in "s0", "s1":
-        assert min(fabric.uplinks(leaf)) > 0.08 * sum(fabric.uplinks(leaf)) > 0.08 * 2 * 4 * 250_000
+        assert min(fabric.uplinks(leaf)) > 0.08 * sum(fabric.uplinks(leaf)) > 0.08 * 4 * 250_000
 
 
 def test_a_sprayed_all_to_all_survives_a_spine_that_the_switches_keep_using(fabric):
@@ -88,7 +88,7 @@ def test_trimmed_packets_are_sent_again(fabric):
     fabric.alltoall(f'{DUMBBELL}\n{switch}\ntransport.multipath = "oblivious"', 2, "100000 1")
     counters = fabric.report["counters"]
     assert counters["retransmitted_pkts"] >= fabric.total("trims") / 2 > 0
-    assert counters["icrc_errors"] == 0
+    assert counters["rx_icrc_encapsulated"] == 0
 
 
 def test_marks_reach_the_scenarios_controller(fabric):

@@ -22,6 +22,22 @@ impl DeviceOptions {
         Ok(config)
     }
 
+    /// Sets an option as its flag would, unless it was given.
+    pub(crate) fn set_default(&mut self, name: &'static str, value: String) {
+        if !self.is_given(name) {
+            self.given.push((name, vec![value]));
+        }
+    }
+
+    /// Adds a fault to those that were given, unless one of its kind is among them.
+    pub(crate) fn add_default_fault(&mut self, fault: &str) -> anyhow::Result<()> {
+        let mut config = self.config()?;
+        if config.set("fault", fault).is_ok() {
+            self.given.push(("fault", vec![config.fault.to_string()]));
+        }
+        Ok(())
+    }
+
     /// Whether the option called `name` was given, as a flag or in its variable.
     pub(crate) fn is_given(&self, name: &str) -> bool {
         let in_environment = |variable| std::env::var_os(variable).is_some_and(|value| !value.is_empty());

@@ -1,7 +1,7 @@
 /*
  * alltoall BYTES ROUNDS [COMMAND]: all-to-alls of BYTES for each pair of ranks, with checked results.
  *
- * A first round connects the ranks, and is not timed. After it, rank 0 runs COMMAND.
+ * A short first round connects the ranks, and is not timed. After it, rank 0 runs COMMAND.
  */
 #include <mpi.h>
 #include <stdio.h>
@@ -41,7 +41,7 @@ int main(int argc, char **argv)
     long count = atol(argv[1]) / sizeof(long), rounds = atol(argv[2]);
     long *out = calloc(count * ranks, sizeof *out), *in = calloc(count * ranks, sizeof *in);
 
-    exchange(0, count, out, in);
+    exchange(0, count < 4096 ? count : 4096, out, in);
     if (rank == 0 && argc > 3 && system(argv[3]) != 0)
         MPI_Abort(MPI_COMM_WORLD, 1);
     double seconds = 0;

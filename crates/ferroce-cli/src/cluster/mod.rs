@@ -57,7 +57,7 @@ fn parse_size(text: &str) -> Result<u8, String> {
     size.ok_or_else(|| format!("a cluster has from 1 to {MOST_HOSTS} hosts; give their number"))
 }
 
-pub(crate) fn main(args: Args) -> Result<ExitCode> {
+pub(crate) fn main(mut args: Args) -> Result<ExitCode> {
     ensure!(
         Cluster::find().is_none(),
         "this is a cluster already, and cannot hold another; `ferroce on` reaches its hosts"
@@ -89,7 +89,7 @@ pub(crate) fn main(args: Args) -> Result<ExitCode> {
 }
 
 /// Makes the hosts, and gives this process the place and the environment that the command is to inherit.
-fn build(directory: PathBuf, size: u8, nics: u8, mut fabric: Option<Fabric>) -> Result<(Init, Option<Client>)> {
+fn build(directory: PathBuf, size: u8, nics: u8, fabric: Option<Fabric>) -> Result<(Init, Option<Client>)> {
     mounts::detach()?;
     let cluster = Cluster::create(directory, size, nics)?;
     network::build(&cluster, fabric.as_ref().map_or(Wiring::Bridge, |fabric| Wiring::Fabric { mtu: fabric.mtu }))?;
@@ -102,15 +102,13 @@ fn build(directory: PathBuf, size: u8, nics: u8, mut fabric: Option<Fabric>) -> 
         (CACHE_VARIABLE, cluster.path("cache").into()),
         ("FERROCE_NET", cluster.nics(Host(0)).map(Nic::interface).collect::<Vec<_>>().join(",").into()),
     ];
-    let mut variables = launchers::variables(&cluster)?;
-    variables.extend(own);
-    variables.extend(fabric.iter_mut().flat_map(|fabric| fabric.defaults.drain(..)));
+    let variables = launchers::variables(&cluster)?.into_iter().chain(own);
     let forwarder = fabric.map(|fabric| fabric.connect(&cluster)).transpose()?;
     // Connecting takes `/proc/self`, which this process is about to lose.
     let control = forwarder.as_ref().map(|_| Client::connect(cluster.directory())).transpose()?;
     // SAFETY: this process has started no thread.
     let init = unsafe {
-        variables.into_iter().for_each(|(name, value)| env::set_var(name, value));
+        variables.for_each(|(name, value)| env::set_var(name, value));
         Init::start(|| forwarder.map_or(Ok(()), Forwarder::run))?
     };
     namespaces::enter_host(&cluster, Host(0))?;

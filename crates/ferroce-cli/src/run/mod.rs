@@ -44,8 +44,8 @@ pub(crate) struct Args {
 }
 
 impl Args {
-    pub(crate) fn device_options(&self) -> &DeviceOptions {
-        &self.options.device
+    pub(crate) fn device_options(&mut self) -> &mut DeviceOptions {
+        &mut self.options.device
     }
 
     pub(crate) fn is_quiet(&self) -> bool {

@@ -105,11 +105,11 @@ fn a_scenario_gives_the_hosts_and_their_defaults() {
     let transport =
         "link.rate = \"1Gbps\"\ntransport = { cc = \"dcqcn\", dcqcn.g = 0.5, recovery = \"irn\", mtu = 2048 }";
     std::fs::write(sandbox.path("fabric.toml"), format!("{STAR}{transport}")).unwrap();
-    let show = "$F on host2 printenv FERROCE_CC FERROCE_RECOVERY FERROCE_LINE_RATE FERROCE_PATHS";
+    let show = "$F on host2 printenv FERROCE_CC FERROCE_RECOVERY FERROCE_LINE_RATE FERROCE_PATHS FERROCE_FAULT";
     let cluster = "$F cluster --quiet --fabric fabric.toml";
-    assert_eq!(sandbox.prints(&format!("{cluster} -- {show}")), "dcqcn,g=0.5\nirn\n1Gbps\n64\n");
-    let overridden = format!("FERROCE_LINE_RATE=5Mbps {cluster} --cc timely -- {show}");
-    assert_eq!(sandbox.prints(&overridden), "timely\nirn\n5Mbps\n64\n");
+    assert_eq!(sandbox.prints(&format!("{cluster} -- {show}")), "dcqcn,g=0.5\nirn\n1Gbps\n64\nrate=1Gbps\n");
+    let overridden = format!("FERROCE_LINE_RATE=5Mbps {cluster} --cc timely --fault delay=1ms -- {show}");
+    assert_eq!(sandbox.prints(&overridden), "timely\nirn\n5Mbps\n64\ndelay=1ms,rate=1Gbps\n");
     assert!(sandbox.prints(&format!("{cluster} -- $F devices --json")).contains("\"mtu\": 2048"));
 
     sandbox.explains(

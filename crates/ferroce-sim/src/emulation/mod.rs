@@ -18,7 +18,7 @@ use crate::network::frame::{FRAMING, Frame};
 use crate::network::{Call, END_OF_TIME, nanos};
 use crate::{Deadlock, Error, Network, SwitchSpec, Topology};
 
-/// How many bytes may wait at a host. Its device is not held back by the link, and nothing else bounds UD and UC.
+/// How many bytes may wait at a host. A pause does not reach its device, and no window bounds UD and UC.
 const BACKLOG: u64 = 64 << 20;
 
 fn is_response(kind: Kind) -> bool {

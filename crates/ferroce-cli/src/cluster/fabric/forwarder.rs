@@ -41,11 +41,12 @@ impl Forwarder {
         cluster: Cluster,
         emulation: Emulation,
         udp_port: u16,
+        timing: Timing,
         socket: PacketSocket,
         server: Server,
     ) -> Self {
         let sides = cluster.hosts().map(|_| 0).collect();
-        Self { cluster, emulation, udp_port, socket, server, sides, start: None, timing: Timing::default() }
+        Self { cluster, emulation, udp_port, socket, server, sides, start: None, timing }
     }
 
     /// Returns only if it cannot go on.

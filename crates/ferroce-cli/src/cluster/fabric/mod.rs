@@ -9,8 +9,8 @@ mod forwarder;
 mod packet_socket;
 pub(crate) mod summary;
 
-use std::ffi::OsString;
 use std::path::Path;
+use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use ferroce_sim::Emulation;
@@ -19,6 +19,7 @@ use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use self::control::Server;
 pub(super) use self::forwarder::Forwarder;
 use self::packet_socket::PacketSocket;
+use self::summary::Timing;
 use super::directory::Cluster;
 use super::host::MOST_HOSTS;
 use super::namespaces;
@@ -39,22 +40,24 @@ pub(super) struct Fabric {
     pub hosts: u8,
     /// That of the hosts' interfaces.
     pub mtu: u32,
-    /// The device options that the scenario sets and the user has not, by their variables.
-    pub defaults: Vec<(&'static str, OsString)>,
     emulation: Emulation,
     udp_port: u16,
+    timing: Timing,
 }
 
 impl Fabric {
-    pub(super) fn open(source: &Path, given: &DeviceOptions) -> Result<Self> {
-        let (scenario, device) = (ferroce_lab::Fabric::open(source)?, given.config()?);
+    /// Also gives `options` the scenario's defaults.
+    pub(super) fn open(source: &Path, options: &mut DeviceOptions) -> Result<Self> {
+        let (scenario, device) = (ferroce_lab::Fabric::open(source)?, options.config()?);
         let (name, hosts) = (source.display(), scenario.topology.hosts());
         ensure!(hosts <= MOST_HOSTS.into(), "{name} has {hosts} hosts, and a cluster can have at most {MOST_HOSTS}");
-        let defaults = defaults::of(&scenario, given).with_context(|| format!("real hosts cannot follow {name}"))?;
+        defaults::apply(&scenario, options).with_context(|| format!("real hosts cannot follow {name}"))?;
         let seed = device.seed.unwrap_or(scenario.seed);
         let mut emulation = Emulation::new(&scenario.topology, &scenario.switches, seed)?;
         scenario.events.iter().try_for_each(|event| emulation.network_mut().schedule(event))?;
-        Ok(Self { hosts: hosts as u8, mtu: interface_mtu(&scenario), defaults, emulation, udp_port: device.port })
+        let mtu = interface_mtu(&scenario);
+        let frame_time = Duration::from_secs_f64(f64::from(8 * mtu) / defaults::line_rate(&scenario) as f64);
+        Ok(Self { hosts: hosts as u8, mtu, emulation, udp_port: device.port, timing: Timing::new(frame_time) })
     }
 
     /// Plugs the hosts in. This process moves to the switch.
@@ -64,6 +67,6 @@ impl Fabric {
         namespaces::enter_switch(cluster)?;
         let socket = PacketSocket::open(self.mtu).context("cannot open a packet socket for the fabric")?;
         let server = Server::listen(cluster.directory()).context("cannot open the fabric's control socket")?;
-        Ok(Forwarder::new(cluster.clone(), self.emulation, self.udp_port, socket, server))
+        Ok(Forwarder::new(cluster.clone(), self.emulation, self.udp_port, self.timing, socket, server))
     }
 }

@@ -15,6 +15,8 @@ const TOLERANCE: f64 = 0.1;
 /// The simulator's time beside the clock's.
 #[derive(Default)]
 pub(super) struct Timing {
+    /// How long the largest frame takes at the rate to which the devices are held.
+    frame_time: Duration,
     packets: u64,
     last_arrival: Duration,
     /// Summed over the packets, as is `lateness`.
@@ -26,6 +28,10 @@ pub(super) struct Timing {
 }
 
 impl Timing {
+    pub(super) fn new(frame_time: Duration) -> Self {
+        Self { frame_time, ..Self::default() }
+    }
+
     pub(super) fn add(&mut self, delivery: &Delivery, now: Duration) {
         let lateness = now.saturating_sub(delivery.arrived);
         (self.packets, self.last_arrival) = (self.packets + 1, delivery.arrived);
@@ -44,7 +50,7 @@ pub(crate) struct Summary {
     mean_transit_ns: u64,
     mean_lateness_ns: u64,
     max_lateness_ns: u64,
-    /// From a request's arrival to its host's answer.
+    /// From a request's arrival to its host's answer, less the wait for one frame, which a NIC may have too.
     mean_response_ns: u64,
     /// Frames that were lost before the simulator had them.
     overflowed: u64,
@@ -105,7 +111,7 @@ impl Summary {
             mean_transit_ns: mean(timing.transit),
             mean_lateness_ns: mean(timing.lateness),
             max_lateness_ns: timing.worst_lateness.as_nanos() as u64,
-            mean_response_ns: emulation.mean_response_time().as_nanos() as u64,
+            mean_response_ns: emulation.mean_response_time().saturating_sub(timing.frame_time).as_nanos() as u64,
             overflowed: timing.overflowed + unread,
             deadlock: network.deadlock().map(ToString::to_string),
             links: network.ports().map(link).collect(),
