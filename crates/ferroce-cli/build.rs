@@ -65,7 +65,14 @@ fn build_library(shim: &Path, out: &Path) -> io::Result<Vec<u8>> {
             fs::remove_file(root.join("Cargo.lock"))?;
         }
     }
-    if !cargo("build").args((profile == "release").then_some("--release")).status()?.success() {
+    let mut build = cargo("rustc");
+    build.args((profile == "release").then_some("--release"));
+    // For packagers whose linker would not choose libgcc_s by itself.
+    println!("cargo::rerun-if-env-changed=FERROCE_LIBGCC");
+    if let Ok(libgcc) = env::var("FERROCE_LIBGCC") {
+        build.args(["--", &format!("-Clink-arg={libgcc}")]);
+    }
+    if !build.status()?.success() {
         return Err(io::Error::other("ferroce-shim did not build as a shared library; cargo's errors are above"));
     }
 
