@@ -143,6 +143,9 @@ impl Shared {
         self.with(|state| {
             state.queue.sleepers.issue(ticket);
             let outcome = ready(state, *ticket).or_else(|| {
+                if state.queue.sleepers.is_relieved(*ticket) {
+                    return None;
+                }
                 state.drive();
                 ready(state, *ticket)
             });

@@ -36,6 +36,9 @@ const RECHECK: Duration = Duration::from_millis(1);
 /// The most completions taken at a time, so that a fast peer cannot keep the lock held.
 const BURST: usize = 256;
 
+/// Longer requests take more time than their doorbells, so they are never held back.
+const SHORT: usize = 4096;
+
 /// All of a connection that is made before the handshake.
 pub(super) struct Parts {
     pub(super) qp: RcQp,
@@ -183,8 +186,12 @@ impl Queue {
     pub(super) fn submit(&mut self, request: Request<'_>) -> Result<usize> {
         self.check_open()?;
         let request = request.into_owned(|bytes| self.buffers.copy(bytes))?;
+        let is_short = request.local().len() <= SHORT;
         let key = self.sends.submit(request, self.max_transfer)?;
-        self.post();
+        // While the CQ is not armed, the next poll is due within `RECHECK`, and posts what is held back.
+        if !(self.sends.expects_more() && is_short && !self.is_armed) {
+            self.post();
+        }
         Ok(key)
     }
 
@@ -204,7 +211,7 @@ impl Queue {
     #[inline]
     fn post(&mut self) {
         // A server waits for the client to confirm, since until then the client's QP may drop what comes.
-        if self.sends.has_backlog() && self.link.state != State::Accepted {
+        if self.sends.has_backlog() && self.link.state != State::Accepted && self.qp.send_room() > 0 {
             self.sleepers.active = true;
             if let Err(error) = self.sends.post(&mut self.qp, &mut self.sleepers) {
                 self.fail(error);
@@ -252,12 +259,12 @@ impl Queue {
         if count > 0 {
             self.sleepers.active = true;
             self.replenish();
-            self.post();
             self.sleepers.wake(Interest::Progress);
             if !self.inbox.is_empty() || !self.is_open() {
                 self.sleepers.wake(Interest::Message);
             }
         }
+        self.post();
         count == BURST
     }
 
@@ -361,7 +368,7 @@ impl Queue {
         match is_closed {
             Ok(true) if self.link.is_lost => self.lose(self.link.closed()),
             Ok(true) => _ = self.disconnect("the peer disconnected"),
-            Ok(false) => self.post(),
+            Ok(false) => {}
             Err(error) => self.lose(error),
         }
         if self.link.state != before {

@@ -20,11 +20,13 @@ pub(in crate::cm) struct Outcomes<T> {
     open: usize,
     unwanted: usize,
     cancelled: usize,
+    /// Whether others were settled when one was last taken.
+    pub(super) more_are_ready: bool,
 }
 
 impl<T> Default for Outcomes<T> {
     fn default() -> Self {
-        Self { slots: Slab::new(), open: 0, unwanted: 0, cancelled: 0 }
+        Self { slots: Slab::new(), open: 0, unwanted: 0, cancelled: 0, more_are_ready: false }
     }
 }
 
@@ -61,6 +63,7 @@ impl<T> Outcomes<T> {
             return None;
         }
         let Slot::Settled(outcome) = self.slots.remove(key) else { unreachable!("a key is not used once given up") };
+        self.more_are_ready = self.slots.len() > self.open;
         Some(outcome)
     }
 

@@ -7,6 +7,9 @@ use rustc_hash::FxHashMap;
 use super::{Outcomes, Sleepers};
 use crate::{Completion, Error, Local, RcQp, Request, Result};
 
+/// The most requests that are held back to be posted together.
+const BATCH: usize = 16;
+
 /// Whom a request's result is for.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(in crate::cm) enum Purpose {
@@ -33,6 +36,8 @@ pub(in crate::cm) struct Sends {
     /// Requests that wait for room in the send queue. `purposes` has theirs, after those of the requests in flight.
     backlog: VecDeque<Request<'static>>,
     purposes: VecDeque<Purpose>,
+    /// Empty between posts.
+    batch: Vec<Request<'static>>,
     splits: FxHashMap<usize, Split>,
     pub(in crate::cm) outcomes: Outcomes<Result<Completion>>,
     /// How many `Payload`s the peer has not acknowledged. One that fails stays in the count.
@@ -47,6 +52,13 @@ impl Sends {
     #[inline]
     pub(super) fn has_backlog(&self) -> bool {
         !self.backlog.is_empty()
+    }
+
+    /// Whether the backlog should wait for more, to share a doorbell: the program is taking one result after
+    /// another, and answering each with a new request.
+    #[inline]
+    pub(super) fn expects_more(&mut self) -> bool {
+        std::mem::take(&mut self.outcomes.more_are_ready) && self.backlog.len() < BATCH
     }
 
     #[inline]
@@ -85,17 +97,21 @@ impl Sends {
     }
 
     /// Posts as much of the backlog as there is room for. Fails if a request of the library's is refused.
-    #[inline]
     pub(super) fn post(&mut self, qp: &mut RcQp, sleepers: &mut Sleepers) -> Result<()> {
-        while self.has_backlog() && qp.send_room() > 0 {
-            let request = self.backlog.pop_front().expect("it is not empty");
-            if let Err(refused) = qp.post(request) {
-                let purpose = self.purposes.remove(self.purposes.len() - self.backlog.len() - 1);
-                let purpose = purpose.expect("each request has a purpose");
-                if matches!(purpose, Purpose::Payload | Purpose::Control) {
-                    return Err(refused.error);
-                }
-                self.settle(purpose, Err(refused.error), sleepers);
+        while let count @ 1.. = self.backlog.len().min(qp.send_room()) {
+            if count == self.backlog.len() {
+                // Neither conversion allocates, and a backlog that is emptied each time is not moved either.
+                self.batch = std::mem::replace(&mut self.backlog, std::mem::take(&mut self.batch).into()).into();
+            } else {
+                self.batch.extend(self.backlog.drain(..count));
+            }
+            let Err(error) = qp.post_batch(&mut self.batch) else { continue };
+            // The first that is left was refused, and the others go back.
+            self.batch.drain(..).skip(1).rev().for_each(|request| self.backlog.push_front(request));
+            let purpose = self.purposes.remove(self.purposes.len() - self.backlog.len() - 1);
+            match purpose.expect("each request has a purpose") {
+                Purpose::Payload | Purpose::Control => return Err(error),
+                purpose => self.settle(purpose, Err(error), sleepers),
             }
         }
         Ok(())

@@ -44,7 +44,9 @@ impl Sleepers {
 
     /// Has a waiter poll again or sleep. False if nobody polls now, so that the CQ must be armed.
     pub(super) fn wait(&mut self, ticket: &mut Ticket, interest: Interest, waker: &Waker) -> bool {
-        if !self.is_busy() {
+        if self.is_relieved(*ticket) {
+            // They will arm the CQ when the connection falls quiet.
+        } else if !self.is_busy() {
             self.pollers.clear();
         } else if self.pollers.contains(ticket) || self.pollers.try_push(*ticket).is_ok() {
             self.lines[interest as usize].remove(*ticket);
@@ -53,6 +55,12 @@ impl Sleepers {
         }
         self.lines[interest as usize].join(ticket, waker);
         !self.pollers.is_empty()
+    }
+
+    /// Whether enough others poll, so that this waiter need not even look.
+    #[inline]
+    pub(in crate::cm) fn is_relieved(&self, ticket: Ticket) -> bool {
+        self.pollers.is_full() && !self.pollers.contains(&ticket)
     }
 
     fn is_busy(&mut self) -> bool {
