@@ -38,10 +38,10 @@ use crate::run::{self, Enclosure};
 /// Run a command on the first of several hosts, each with its own network and software device
 #[derive(clap::Args)]
 #[group(id = "cluster")]
+#[command(group = clap::ArgGroup::new("size").args(["hosts", "fabric"]).required(true))]
 pub(crate) struct Args {
     /// How many hosts to make, up to 254; they are called host0, host1 and so on
     #[arg(long, value_name = "N", value_parser = parse_size, allow_negative_numbers = true)]
-    #[arg(required_unless_present = "fabric", conflicts_with = "fabric")]
     hosts: Option<u8>,
 
     /// Make the hosts of this scenario, a file or a built-in one, and send their RoCE packets through its switches
