@@ -174,7 +174,7 @@ impl Summary {
                 .map(Duration::from_nanos);
         let advice = "lower the scenario's rates, raise its delays or its MTU, or free a core";
         let cause = if self.overflowed > 0 {
-            let advice = "send less at once, as nothing paces UD and UC, or free a core";
+            let advice = "free a core, or send less UD and UC over a slow or paused link";
             format!("{} frames were lost before they reached a link; {advice}", self.overflowed)
         } else if lateness > transit.mul_f64(TOLERANCE) {
             format!(
