@@ -102,6 +102,7 @@ impl Side {
     }
 
     #[track_caller]
+    #[expect(clippy::should_implement_trait, reason = "it waits, and fails where none comes")]
     pub fn next(&mut self) -> Result<Completion> {
         let caller = std::panic::Location::caller();
         self.cq.wait(PATIENCE).with_context(|| format!("waiting at {caller}"))
