@@ -51,7 +51,7 @@ fn main() -> ExitCode {
     for &target in targets {
         let has_interface = interface::name().is_some() && matches!(target, Target::Named | Target::Soft(..));
         let own = if has_interface { interface::CASES } else { &[] };
-        trials.extend(cases.iter().chain(own).map(|&case| trial(target, case)));
+        trials.extend(cases.iter().chain(own).filter(|case| target.suits(case)).map(|&case| trial(target, case)));
     }
     // An older name of `auto`, for which one case will do.
     let first_of_rc = cases.iter().find(|case| case.group() == "rc").filter(|_| !is_named);

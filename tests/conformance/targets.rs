@@ -6,8 +6,10 @@ use std::time::Duration;
 
 use anyhow::Result;
 use ferroce::Device;
+use ferroce::transport::{Credit, Nscc, Oblivious, Reps, Transport};
+use ferroce_conformance::Case;
 use ferroce_conformance::rig::{Local, Rig};
-use ferroce_sim::{Cluster, LinkSpec, NicSpec, RealTime, SwitchSpec, Topology};
+use ferroce_sim::{Cluster, LinkEvent, LinkSpec, NicSpec, Node, RealTime, SwitchSpec, Threshold, Topology};
 
 /// The value of a variable that is set and not empty.
 pub(crate) fn variable(name: &str) -> Option<String> {
@@ -22,6 +24,8 @@ pub(crate) enum Target {
     Soft(&'static str, &'static [(&'static str, &'static str)]),
     Simulated,
     SimulatedInRealTime,
+    /// The multipath mode on the simulator, with these algorithms, over [`hostile_fabric`].
+    Multipath(&'static str, fn(Transport) -> Transport),
 }
 
 impl Target {
@@ -32,7 +36,17 @@ impl Target {
         Self::Soft("infiniband", &[("link-layer", "infiniband")]),
         Self::Simulated,
         Self::SimulatedInRealTime,
+        Self::Soft("multipath", &[("multipath", "reps"), ("cc", "nscc"), ("fault", "loss=2%,reorder=10%")]),
+        Self::Multipath("reps", |it| it.with_multipath(Reps::default()).with_congestion_control(Nscc::default())),
+        Self::Multipath("credit", |it| {
+            it.with_multipath(Oblivious::default()).with_congestion_control(Credit::default())
+        }),
     ];
+
+    /// Whether a case can pass here. Where packets are lost on purpose, those of unreliable QPs cannot.
+    pub(crate) fn suits(self, case: &Case) -> bool {
+        !matches!(self, Self::Soft("multipath", _) | Self::Multipath(..)) || !matches!(case.group(), "uc" | "ud")
+    }
 
     /// What the names of its cases start with.
     pub(crate) fn prefix(self) -> String {
@@ -41,6 +55,7 @@ impl Target {
             Self::Soft(name, _) => format!("soft-{name}::"),
             Self::Simulated => "sim-virtual::".into(),
             Self::SimulatedInRealTime => "sim-real-time::".into(),
+            Self::Multipath(name, _) => format!("sim-multipath-{name}::"),
         }
     }
 
@@ -60,8 +75,25 @@ impl Target {
             Self::Soft(_, options) => Arc::new(local("soft", options)?),
             Self::Simulated => Arc::new(Virtual(Cluster::new(&topology, &switches, &nics, 1)?)),
             Self::SimulatedInRealTime => Arc::new(Paced(Cluster::in_real_time(&topology, &switches, &nics, 1)?)),
+            Self::Multipath(_, choose) => Arc::new(Virtual(hostile_fabric(choose(Transport::default()))?)),
         })
     }
+}
+
+/// Two hosts, and four spines between them. One spine is slow and trims, one loses packets, and one's link fails.
+fn hostile_fabric(transport: Transport) -> Result<Cluster> {
+    let link = LinkSpec::new(100_000_000_000, Duration::from_micros(1));
+    let (mut switches, mut nics) = (SwitchSpec::default(), NicSpec::default());
+    (switches.trim, switches.pfc, switches.queue_limit) = (true, None, Some(Threshold::Static(20_000)));
+    // The connection manager has one path, so the switches must reroute in the end.
+    (switches.reroute, nics.transport) = (Some(Duration::from_millis(200)), transport);
+    let cluster = Cluster::new(&Topology::leaf_spine(2, 4, 1, link, link)?, &switches, &nics, 1)?;
+    let [mut slow, mut lossy, mut failed] =
+        [2, 3, 4].map(|spine| LinkEvent::around(Duration::ZERO, Node::Switch(spine)));
+    (slow.rate, lossy.loss) = (Some(5_000_000_000), Some(0.05));
+    (failed.at, failed.peer, failed.up) = (Duration::from_micros(3), Some(Node::Switch(0)), Some(false));
+    cluster.with_network(|network| [slow, lossy, failed].iter().try_for_each(|event| network.schedule(event)))?;
+    Ok(cluster)
 }
 
 fn ipoib_address() -> Result<Option<IpAddr>> {

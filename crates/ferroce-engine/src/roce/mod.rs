@@ -176,6 +176,7 @@ impl Qp {
                 _ => self.handle_request(device, route, packet),
             };
         if !used {
+            self.handle_sack_in_error(device, route, packet);
             self.verbs.counters.others().dropped_pkts += 1;
         }
     }

@@ -41,7 +41,10 @@ impl Qp {
         match self.verbs.state() {
             QpState::Reset => self.reset(device),
             state if state == before => {}
-            QpState::Error => self.replies.forget_responses(),
+            QpState::Error => {
+                self.replies.forget_responses();
+                self.abandon_stream();
+            }
             _ => self.ask_for_missing_ack(device),
         }
     }

@@ -159,11 +159,13 @@ fn a_slow_peer_draws_single_probes_and_a_dead_one_fails_the_request() {
 }
 
 #[test]
-fn a_refusal_reaches_the_requester_behind_the_responses_before_it() {
+fn a_refusal_reaches_the_requester_behind_the_responses_before_it_though_both_are_lost() {
     let mut p = start(AGREED, Read);
     p.a.post(2, Write(Remote { rkey: 1, ..p.b.remote(0) }), 0, 8);
-    p.disturb(B, [3], &[10 * LATENCY]);
-    p.run();
+    // A response, and the NAK.
+    p.lose(B, [3, 11]);
+    p.run_briefly();
+    assert_eq!((p.b.state(), p.b.counters().retransmitted_pkts), (QpState::Error, 2));
     assert_eq!(p.a.sent(), [(1, Success), (2, RemoteAccess)]);
     p.assert_same(0, 0, LEN);
 }

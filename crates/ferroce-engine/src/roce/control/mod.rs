@@ -102,10 +102,15 @@ impl Qp {
     }
 
     /// Gives back the buffers of early packets, which the device's other QPs need.
+    ///
+    /// In the multipath mode a failed QP keeps its timer, to repeat its last replies.
     pub(super) fn discard_held<M>(&mut self, device: &mut Device<M>) {
         if let Some(control) = &mut self.control {
             control.reporter.hold.clear(&mut device.spares);
-            control.multipath.iter_mut().for_each(|multipath| multipath.stop(&mut device.spares));
+            control.multipath.iter_mut().for_each(|multipath| multipath.discard_held(&mut device.spares));
+            if control.multipath.is_some() {
+                self.follow_deadlines();
+            }
         }
     }
 
@@ -184,7 +189,7 @@ impl Qp {
     pub(super) fn are_responses_paused(&self) -> bool {
         let Some(control) = &self.control else { return false };
         if let Some(multipath) = &control.multipath {
-            return self.verbs.state() != QpState::Error && !control.may_spray(multipath);
+            return !control.may_spray(multipath);
         }
         control.cc.as_ref().is_some_and(|cc| {
             // Only on a NIC is a request that may leave sure to do so: it shares no window.

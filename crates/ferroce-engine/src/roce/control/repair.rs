@@ -7,6 +7,7 @@ use ferroce_transport::{Flight, Loss, Recovery, Repair};
 use crate::roce::Device;
 use crate::roce::requester::Requester;
 use crate::roce::{Qp, Timer};
+use crate::settings::frame_bytes;
 use crate::{Link, Memory, Time};
 
 /// The most packets sent again in one turn.
@@ -129,22 +130,16 @@ impl Qp {
     }
 
     fn resend<M: Memory>(&mut self, device: &mut Device<M>, link: &mut impl Link, psn: u64) {
-        let request = (self.verbs.sq.head..self.verbs.sq.begun).find(|&index| self.verbs.sq[index].end_psn() > psn);
-        let Some(request) = request.filter(|&index| !self.verbs.sq[index].awaits_response()) else { return };
-        let Requester { next, cursor, pace, unrequested, .. } = self.requester;
-        (self.requester.next, self.requester.cursor) = (psn, request);
-        let (_, frame_bytes) = self.next_size(device);
-        let sent = self.send_next(device, link, 1, true);
-        let requester = &mut self.requester;
-        (requester.next, requester.cursor, requester.pace, requester.unrequested) = (next, cursor, pace, unrequested);
-        if let Err(fault) = sent {
-            self.verbs.doom(request, fault);
-            return self.retire(device);
+        let sq = &self.verbs.sq;
+        let request = (sq.head..sq.begun).map(|index| &sq[index]).find(|wqe| wqe.end_psn() > psn);
+        let before = self.verbs.counters.sent_bytes;
+        if request.is_some_and(|wqe| !wqe.awaits_response()) && self.send_again(device, link, psn) {
+            let frame_bytes = frame_bytes(1, self.verbs.counters.sent_bytes - before);
+            self.with_cc(|cc| {
+                cc.forget_times();
+                cc.prepare(device.now);
+                cc.on_sent(device.now, frame_bytes);
+            });
         }
-        self.with_cc(|cc| {
-            cc.forget_times();
-            cc.prepare(device.now);
-            cc.on_sent(device.now, frame_bytes);
-        });
     }
 }

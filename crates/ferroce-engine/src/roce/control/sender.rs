@@ -74,7 +74,7 @@ impl Qp {
     }
 
     /// The data that the next packet carries or asks for, and what that takes on a link.
-    pub(super) fn next_size<M>(&self, device: &Device<M>) -> (u64, u64) {
+    fn next_size<M>(&self, device: &Device<M>) -> (u64, u64) {
         let wqe = &self.verbs.sq[self.requester.cursor];
         let packet = (self.requester.next - wqe.first_psn) as u32;
         let psns = if matches!(wqe.op, SendOp::Read(_)) { self.read_part_end(device, wqe, packet) - packet } else { 1 };

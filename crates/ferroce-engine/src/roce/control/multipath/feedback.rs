@@ -82,9 +82,13 @@ impl Qp {
 
     /// Looks for lost packets if it is time to, or if it `is_urgent`.
     pub(in crate::roce::control) fn detect_losses(&mut self, now: Time, is_urgent: bool) {
+        let has_failed = !self.verbs.can_receive();
         let Some(Control { multipath: Some(multipath), cc, .. }) = self.control.as_deref_mut() else { return };
         if multipath.scoreboard.deadline > now && !is_urgent {
             return;
+        }
+        if has_failed && !multipath.is_agreed {
+            return multipath.scoreboard.clear();
         }
         let (is_agreed, chooser, mut has_lost) = (multipath.is_agreed, &mut multipath.paths.chooser, false);
         let is_silent = multipath.scoreboard.expire(now, is_urgent, |path| {

@@ -100,10 +100,8 @@ impl Multipath {
         self.scoreboard.deadline
     }
 
-    /// A failed QP repeats nothing, and takes nothing more.
-    pub(super) fn stop(&mut self, spares: &mut Spares) {
+    pub(super) fn discard_held(&mut self, spares: &mut Spares) {
         self.inbox.clear(spares);
-        self.scoreboard.clear();
     }
 }
 
@@ -111,6 +109,11 @@ impl Qp {
     #[inline]
     pub(in crate::roce) fn is_multipath(&self) -> bool {
         self.control.as_ref().is_some_and(|control| control.multipath.is_some())
+    }
+
+    /// The program has put the QP in the error state, so its memory is read no more.
+    pub(in crate::roce) fn abandon_stream(&mut self) {
+        self.multipath().into_iter().for_each(|multipath| multipath.scoreboard.clear());
     }
 
     #[inline]

@@ -1,9 +1,9 @@
 //! Takes the peer's stream, and hands it to the responder and the completer in order.
 
-use ferroce_provider::SendOp;
+use ferroce_provider::{QpState, SendOp};
 use ferroce_wire::extension::Offer;
 use ferroce_wire::multipath::{Arrival, WINDOW};
-use ferroce_wire::{Headers, Kind, NakCode, Opcode, Packet, Position, Syndrome};
+use ferroce_wire::{Headers, Kind, Opcode, Packet, Position, Syndrome};
 
 use super::inbox::Slot;
 use crate::roce::replies::PendingAck;
@@ -102,7 +102,6 @@ impl Qp {
                     multipath.inbox.report(arrival(!is_kept));
                     slot.into_iter().for_each(|slot| multipath.inbox.insert(lead, slot));
                 }
-                self.take_early_refusal(device, packet);
                 is_kept
             }
         }
@@ -163,11 +162,17 @@ impl Qp {
         Some(Slot::PlacedResponse(psn))
     }
 
-    /// A peer that has failed fills no gaps, so its NAK need wait only for responses.
-    fn take_early_refusal<M: Memory>(&mut self, device: &mut Device<M>, packet: &Packet<'_>) {
-        let is_fatal = matches!(packet.headers.syndrome, Syndrome::Nak(code) if code != NakCode::PsnSequence);
-        if is_fatal && packet.headers.opcode.kind() == Kind::Acknowledge && self.requester.reads == 0 {
-            self.handle_response(device, packet);
+    /// A QP that has failed still takes SACKs: its peer needs the replies before the NAK, and the NAK.
+    #[cold]
+    pub(in crate::roce) fn handle_sack_in_error<M>(&mut self, device: &Device<M>, route: &Route, packet: &Packet<'_>) {
+        if packet.headers.opcode == Opcode::SELECTIVE_ACKNOWLEDGE
+            && self.verbs.state() == QpState::Error
+            && self.verbs.peer.is_some_and(|peer| peer.route.destination == route.source)
+            && let Some(multipath) = self.multipath()
+        {
+            multipath.scoreboard.on_heard(device.now);
+            self.on_sack(device, packet);
+            self.follow_deadlines();
         }
     }
 }

@@ -1,6 +1,6 @@
 //! When a packet may leave, on which path, and how it is built again.
 
-use ferroce_provider::{Access, QpState};
+use ferroce_provider::Access;
 use ferroce_wire::extension::Offer;
 use ferroce_wire::multipath::{Sequencing, WINDOW};
 use ferroce_wire::{Headers, NakCode, Opcode, Syndrome};
@@ -97,12 +97,12 @@ impl Qp {
         (multipath.must_probe || balance.is_exhausted() && !balance.has_asked && self.backlog(multipath) > 0)
             && multipath.is_agreed
             && multipath.scoreboard.len() < MOST_RECORDS
-            && self.verbs.can_receive()
     }
 
     /// At most what is waiting to be sent.
     fn backlog(&self, multipath: &Multipath) -> u64 {
-        let packets = self.verbs.posted().saturating_sub(self.requester.next) + self.replies.unsent_packets();
+        let requests = if self.verbs.can_send() { self.verbs.posted().saturating_sub(self.requester.next) } else { 0 };
+        let packets = requests + self.replies.unsent_packets();
         multipath.scoreboard.lost.bytes + packets * u64::from(self.verbs.mtu)
     }
 
@@ -135,13 +135,11 @@ impl Qp {
 
     /// Notes the packet that `stamp` took, if it took one.
     fn record<L>(&mut self, now: Time, stamp: &Stamp<'_, L>, content: Content) {
-        let (Some((_, len)), has_failed) = (stamp.taken, self.verbs.state() == QpState::Error) else { return };
+        let Some((_, len)) = stamp.taken else { return };
         let Some(Control { multipath: Some(multipath), cc, .. }) = self.control.as_deref_mut() else { return };
         multipath.scoreboard.on_sent(now, stamp.number, content, len, stamp.path, stamp.transmission);
         multipath.is_forced &= matches!(content, Content::Empty);
-        if has_failed {
-            multipath.scoreboard.clear();
-        } else if stamp.offer.is_some() {
+        if stamp.offer.is_some() {
             self.verbs.counters.sent_bytes -= u64::from(len);
         } else {
             multipath.balance.spent += u64::from(len);
@@ -252,7 +250,7 @@ impl Qp {
         let Some(mut stamp) = self.stamp(device.now, link, Some((number, record)), false) else { return };
         let (mut content, mut doomed) = (record.content, None);
         match content {
-            Content::Request { index, psn } if psn >= self.requester.unacked => {
+            Content::Request { index, psn } if self.verbs.can_send() && psn >= self.requester.unacked => {
                 doomed = self.repeat_request(device, &mut stamp, index, psn).err().map(|fault| (index, fault));
             }
             Content::Reply { opcode, psn, syndrome, msn, rkey, word } => {
