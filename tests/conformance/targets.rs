@@ -45,7 +45,9 @@ impl Target {
 
     /// Whether a case can pass here. Where packets are lost on purpose, those of unreliable QPs cannot.
     pub(crate) fn suits(self, case: &Case) -> bool {
-        !matches!(self, Self::Soft("multipath", _) | Self::Multipath(..)) || !matches!(case.group(), "uc" | "ud")
+        let is_unreliable = matches!(case.group(), "uc" | "ud")
+            || ["datagram", "unreliable"].iter().any(|word| case.name().contains(word));
+        !(is_unreliable && matches!(self, Self::Soft("multipath", _) | Self::Multipath(..)))
     }
 
     /// What the names of its cases start with.

@@ -21,4 +21,7 @@ pub(crate) const ALL: &[(&str, &str)] = files![
     "irn-fat-tree",
     "hpcc-incast",
     "go-back-n-loss",
+    "multipath-incast",
+    "multipath-permutation",
+    "multipath-balancers",
 ];

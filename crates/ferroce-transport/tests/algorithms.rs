@@ -170,3 +170,163 @@ fn a_panic_in_a_plug_in_is_raised_again_on_the_devices_side() {
     let panic = catch_unwind(AssertUnwindSafe(|| controller.on_cnp(at(0)))).unwrap_err();
     assert_eq!(panic.downcast_ref(), Some(&"the plug-in's algorithm panicked, or did not start"));
 }
+
+fn ack(bytes: u64, rtt_micros: u64, is_marked: bool) -> Ack<'static> {
+    let mut ack = Ack::default();
+    (ack.bytes, ack.rtt) = (bytes, Some(Duration::from_micros(rtt_micros)));
+    ack.marked = if is_marked { bytes } else { 0 };
+    ack
+}
+
+/// At 100 Gb/s and 12 µs its largest window is 225,000 bytes and its target 9 µs.
+#[test]
+fn nscc_loses_a_packet_at_a_trim_and_moves_by_mark_and_delay_together() {
+    let window = |nscc: &dyn Controller| nscc.window() as f64 + 1023.0;
+    let start = 225_000.0 - 100.0 * 1024.0;
+    // The rise for nine packets: fair, proportional to the 6 µs left to the target, and none.
+    for (rtt, is_marked, steps) in [(30, false, 5.0), (15, false, 4.0 * 6.0 / 12.0), (15, true, 0.0)] {
+        both_ways(Nscc::default(), 100e9, |nscc| {
+            (0..100).for_each(|_| nscc.on_loss(at(0), Loss::Trimmed));
+            assert!((window(nscc) - start).abs() <= 1.0);
+            (0..9).for_each(|_| nscc.on_ack(at(1), &ack(1024, rtt, is_marked)));
+            assert!((window(nscc) - start - steps * 1024.0 * 9216.0 / start).abs() <= 1.0);
+        });
+    }
+}
+
+#[test]
+fn nscc_cuts_once_a_round_trip_for_marks_with_a_long_delay() {
+    both_ways(Nscc::default(), 100e9, |nscc| {
+        (0..2000).for_each(|_| nscc.on_ack(at(1), &ack(1024, 12 + 18, true)));
+        (0..8).for_each(|_| nscc.on_ack(at(13), &ack(1, 12 + 18, true)));
+        // By 0.8 of the half of the delay that is above the target. The round trip also adds its constant step.
+        assert!((nscc.window() as f64 + 1023.0 - (225_000.0 * 0.6 + 0.15 * 1024.0)).abs() <= 1.0);
+    });
+}
+
+#[test]
+fn nscc_adapts_at_once_to_what_a_congested_round_trip_delivered() {
+    both_ways(Nscc::default(), 100e9, |nscc| {
+        nscc.on_loss(at(0), Loss::Trimmed);
+        nscc.on_ack(at(10), &ack(5120, 20, true));
+        nscc.on_loss(at(22), Loss::Trimmed);
+        assert_eq!(nscc.window() + 1023, 5120);
+    });
+}
+
+#[test]
+fn swift_adds_below_its_target_cuts_once_a_round_trip_above_it_and_paces_below_a_packet() {
+    let mut parameters = Swift::default();
+    parameters.flow_scaling = Some(Duration::ZERO);
+    both_ways(parameters, 100e9, |swift| {
+        assert!(swift.window().abs_diff(150_000) <= 1);
+        swift.on_ack(at(0), &ack(150_000, 17, false));
+        assert!(swift.window().abs_diff(151_024) <= 1);
+        (0..2).for_each(|_| swift.on_ack(at(1), &ack(1024, 24, false)));
+        assert!(swift.window().abs_diff(120_819) <= 1, "0.8 of the 6 µs in 24 that are above the target");
+        assert_eq!(swift.rate(), f64::INFINITY);
+        (1..=8).for_each(|round| swift.on_loss(at(100 * round), Loss::Gap));
+        assert!((swift.rate() / (8.0 * 120_819.2 / 256.0 / 24e-6) - 1.0).abs() < 1e-6);
+    });
+}
+
+#[test]
+fn swift_allows_a_small_window_a_longer_delay() {
+    both_ways(Swift::default(), 100e9, |swift| {
+        (1..=8).for_each(|round| swift.on_loss(at(100 * round), Loss::Gap));
+        let before = swift.window();
+        swift.on_ack(at(1000), &ack(1024, 50, false));
+        assert_eq!(swift.window(), before + 1024);
+    });
+}
+
+#[test]
+fn credit_goes_to_busy_senders_in_turn_at_the_lines_rate_and_then_to_idle_ones() {
+    let (credit, connection) = (Credit::default(), Connection::new(100e9, 1024));
+    for receiver in [credit.start_receiver(&connection), Table::congestion_control(credit).start_receiver(&connection)]
+    {
+        let (mut receiver, mut arrival) = (receiver.unwrap(), Arrival::default());
+        assert!(receiver.initial_credit().abs_diff(225_000) <= 1);
+        let almost_full = receiver.initial_credit() as i64 - 100;
+        for state in [(0, almost_full, 0), (1, 0, 8192), (2, 1000, 8192), (3, 0, 8192)] {
+            (arrival.sender, arrival.credit, arrival.backlog) = state;
+            receiver.on_arrival(at(5), &arrival);
+        }
+        receiver.on_close(3);
+        let mut grants = Vec::new();
+        while let now @ Time(..u64::MAX) = receiver.deadline() {
+            grants.extend(receiver.poll_grant(now).map(|grant| (now.0 - 5000, grant.sender, grant.bytes)));
+            assert_eq!(receiver.poll_grant(now), None);
+        }
+        // Four frames of 1,114 bytes take 356 ns.
+        assert_eq!(grants, [(0, 1, 4096), (356, 2, 4096), (712, 1, 4096), (1068, 2, 3096), (1337, 0, 100)]);
+    }
+}
+
+/// Each check runs on a chooser of 8 paths, itself and through the boundary that a plug-in has.
+fn choosers(algorithm: impl LoadBalancing + Copy, check: impl Fn(&mut dyn PathChooser)) {
+    let mut connection = Connection::new(100e9, 1024);
+    (connection.paths, connection.seed) = (8, 7);
+    check(&mut *algorithm.start(&connection));
+    check(&mut *LoadBalancing::start(&Table::load_balancing(algorithm), &connection));
+}
+
+fn choose(chooser: &mut dyn PathChooser, micros: u64, packets: usize) -> Vec<u16> {
+    (0..packets).map(|_| chooser.choose(at(micros))).collect()
+}
+
+const GOOD: Outcome = Outcome::Delivered(Duration::ZERO);
+
+#[test]
+fn oblivious_spraying_takes_every_path_in_each_round_in_another_order() {
+    choosers(Oblivious::default(), |chooser| {
+        chooser.on_outcome(at(0), 3, Outcome::Lost);
+        let mut rounds = [choose(chooser, 0, 8), choose(chooser, 0, 8)];
+        assert_ne!(rounds[0], rounds[1]);
+        rounds.iter_mut().for_each(|round| round.sort());
+        assert_eq!(rounds, [[0, 1, 2, 3, 4, 5, 6, 7]; 2]);
+    });
+}
+
+#[test]
+fn bitmap_spraying_passes_over_a_path_for_as_many_rounds_as_its_trouble_costs() {
+    for (outcome, rounds) in
+        [(GOOD, 0), (Outcome::Marked(Duration::ZERO), 1), (Outcome::Trimmed, 4), (Outcome::Lost, 15)]
+    {
+        choosers(Bitmap::default(), |chooser| {
+            chooser.on_outcome(at(0), 3, outcome);
+            assert_eq!(
+                choose(chooser, 0, 200).iter().position(|&path| path == 3).map(|at| at.min(7 * rounds + 6) / 7),
+                Some(rounds)
+            );
+        });
+    }
+}
+
+#[test]
+fn reps_uses_each_good_path_once_and_after_a_loss_only_those() {
+    choosers(Reps::default(), |chooser| {
+        for (path, outcome) in [(5, GOOD), (1, Outcome::Marked(Duration::ZERO)), (2, GOOD), (6, GOOD)] {
+            chooser.on_outcome(at(0), path, outcome);
+        }
+        let distinct = |paths: Vec<u16>| Vec::from_iter(std::collections::BTreeSet::from_iter(paths));
+        assert_eq!(choose(chooser, 0, 3), [5, 2, 6]);
+        assert_eq!(distinct(choose(chooser, 0, 8)).len(), 8);
+        chooser.on_outcome(at(0), 2, Outcome::Lost);
+        assert_eq!(distinct(choose(chooser, 9_999, 50)), [5, 6]);
+        assert_eq!(distinct(choose(chooser, 10_000, 8)).len(), 8);
+    });
+}
+
+#[test]
+fn an_option_splits_into_its_choice_and_its_parameters() {
+    let pair = || vec![("g".to_owned(), "1/16".to_owned())];
+    for (text, expected) in [
+        ("dcqcn", ("dcqcn", vec![])),
+        ("dcqcn , g = 1/16,", ("dcqcn", pair())),
+        ("/a,b/libx.so", ("/a,b/libx.so", vec![])),
+        ("/a,b/libx.so,g=1/16", ("/a,b/libx.so", pair())),
+    ] {
+        assert_eq!(catalog::split(text), Ok(expected));
+    }
+}

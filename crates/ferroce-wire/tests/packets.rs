@@ -145,3 +145,24 @@ proptest! {
         }
     }
 }
+
+/// These bytes are in docs/protocol.md too.
+#[test]
+fn the_multipath_headers_have_these_bytes() {
+    use ferroce_wire::multipath::{Arrival, Sack, Sequencing};
+
+    let opcode = Opcode::from_byte(0x07).unwrap();
+    let sequencing = Sequencing::new(0x01_0203, 2, 0x04_05ff, 4097);
+    let mut packet = [0; 20];
+    Headers { sequencing, ..Headers::new(opcode.sequenced(), 0, 0) }.emit(0, &mut packet);
+    assert_eq!((packet[0], &packet[12..]), (0xe7, &[0, 1, 2, 3, 4, 5, 0x20, 2][..]));
+    assert_eq!((opcode.sequenced().standard(), sequencing.backlog()), (opcode, 8192));
+    assert_eq!([0xff_ff00, 0x10_0000].map(|earlier| sequencing.spent(earlier)), [Some(0x0104_0500), None]);
+
+    let (arrivals, mut bytes) = ([Arrival::new(sequencing, true, false)], Vec::new());
+    let sack =
+        Sack { serial: 9, expected: 7, granted: Some(8), is_continued: false, arrivals: &arrivals, bitmap: &[0, 6] };
+    sack.emit(|part| bytes.extend_from_slice(part));
+    assert_eq!(bytes, [0x80, 0, 0, 7, 0, 0, 0, 8, 0, 9, 0, 1, 0x82, 1, 2, 3, 0, 6]);
+    assert_eq!((Sack::parse(&bytes), Sack::parse(&bytes[..15])), (Some(sack), None));
+}
