@@ -15,7 +15,7 @@ from harness import both_links, pair
 from harness.programs import TCP_PORT
 from test_wire import capture, tshark
 
-CNP, EXTENDED_ACKNOWLEDGE = 0x81, 0xC0
+CNP, EXTENDED_ACKNOWLEDGE, SEQUENCED = 0x81, 0xC0, 0xE0
 ECT_0 = 2
 DCQCN = ["--cc", "dcqcn"]
 
@@ -151,3 +151,30 @@ def test_a_library_that_is_no_plug_in_is_refused_before_the_program_starts(host)
     host.run("cc", "-shared", "-x", "c", "/dev/null", "-o", library)
     result = host.run(*host.rdma("echo", "started", options=["--cc", library]), check=False)
     assert "is not a plug-in" in result.stderr and "started" not in result.stdout
+
+
+@pytest.mark.parametrize(("program", "sprayer"), [("ib_write_bw", "client"), ("ib_read_bw", "server")])
+def test_a_plug_in_sprays_a_c_programs_data_over_its_paths(veth, built, program, sprayer):
+    server, client = veth
+    options = ["--multipath", f"{built.example('libchooser_plugin.so')},rest=1ms", "--paths", 4, "--cc", "nscc"]
+    transfer(veth, [*options, "--pcap", "sent.pcap"], program, server_options=options, messages=10)
+    source = (client if sprayer == "client" else server).address
+    frames = [frame for frame in rdpcap(str(client.directory / "sent.pcap")) if frame[IP].src == source]
+    data = [frame for frame in frames if len(frame) > 1024]
+    assert len(data) >= 640 and all(frame[BTH].opcode >= SEQUENCED for frame in data)
+    assert len({frame[IP].sport for frame in data}) == 4
+
+
+@pytest.mark.parametrize(
+    ("choice", "cause"),
+    [
+        (["--multipath", "{},rest=soon"], 'rest: "soon" is not a time'),
+        (["--multipath", "{},rets=1ms"], "rets: unknown key; resting has rest"),
+        (["--cc", "{}"], "export_congestion_control!"),
+        (["--multipath", "{}", "--cc", "hpcc"], "carries no telemetry"),
+    ],
+)
+def test_a_wrong_use_of_a_plug_in_is_refused_before_the_program_starts(host, built, choice, cause):
+    options = [word.format(built.example("libchooser_plugin.so")) for word in choice]
+    result = host.run(*host.rdma("echo", "started", options=options), check=False)
+    assert cause in result.stderr and "started" not in result.stdout

@@ -19,6 +19,7 @@ impl DeviceOptions {
             config.reset(name).map_err(plain)?;
             values.iter().try_for_each(|value| config.set(name, value)).map_err(plain)?;
         }
+        config.transport().map_err(plain)?;
         Ok(config)
     }
 

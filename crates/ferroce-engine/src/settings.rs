@@ -59,6 +59,8 @@ pub struct Settings {
     pub line_rate: f64,
     /// The longest round trip of the idle network, as algorithms are told it.
     pub base_rtt: Duration,
+    /// By how much the network is oversubscribed, as algorithms are told it.
+    pub oversubscription: f64,
     /// Asks for an ACK every so many packets and at the end of each message, not as seldom as the window allows.
     pub ack_every: Option<u32>,
     /// Whether timers are exact and a packet costs nothing to send. QPs then take turns packet by packet, pacing is
@@ -97,6 +99,7 @@ impl Settings {
             transport: Transport::default(),
             line_rate: 100e9,
             base_rtt: Self::BASE_RTT,
+            oversubscription: 1.0,
             ack_every: None,
             hardware: false,
             peers_agree: false,

@@ -83,7 +83,7 @@ impl<M: Ram> Nic<M> {
         let mut settings = Settings::hardware(SLOT, Rng::new(seed, Stream::Host, host).bytes());
         (settings.transport, settings.ack_every) = (spec.transport.clone(), Some(spec.ack_every));
         (settings.line_rate, settings.peers_agree) = (network.line_rate(host) as f64, alike);
-        settings.base_rtt = network.base_rtt;
+        (settings.base_rtt, settings.oversubscription) = (network.base_rtt, network.oversubscription);
         let adapter = Adapter { memory: memory.clone(), host };
         Ok(Self { engine: Engine::new(settings, memory), adapter, alarms: Vec::new(), next_alarm: u64::MAX })
     }
@@ -204,7 +204,8 @@ impl<M: Ram, F: FnMut(u16, &Headers)> Wire<'_, M, F> {
             urgent: kind == Kind::Cnp || kind == Kind::Acknowledge && network.ack_priority(),
             stray: to.is_none(),
         };
-        if size > 0 && (M::HAS_CONTENTS || matches!(payload, Payload::Bytes(_))) {
+        let is_filled = matches!(payload, Payload::Bytes(bytes) if network.pool.fill_short(&frame, bytes));
+        if size > 0 && !is_filled && (M::HAS_CONTENTS || matches!(payload, Payload::Bytes(_))) {
             let gathered = gather(memory, payload, &mut network.pool.cargo(&frame).payload);
             gathered.inspect_err(|_| network.pool.remove(&frame))?;
         }

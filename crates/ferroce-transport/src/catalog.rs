@@ -182,6 +182,7 @@ readers! {
     credit: Credit {
         max_window: number(PRODUCTS),
         quantum: count(1..=1024_u32),
+        min_share: number(0.001..=1.0),
         target_marks: number(0.0..=1.0),
         beta: number(0.0..=1.0),
         additive_step: number(FACTOR),

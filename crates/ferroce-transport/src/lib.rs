@@ -72,6 +72,8 @@ pub struct Connection {
     pub mtu: u32,
     /// The longest round trip of the idle network. The simulator knows it, and a soft device is told by `--base-rtt`.
     pub base_rtt: Duration,
+    /// The most by which the hosts of a switch exceed its uplinks, such as 4. Only the simulator knows more than 1.
+    pub oversubscription: f64,
     /// How many paths a [`PathChooser`] has.
     pub paths: u16,
     /// For an algorithm that draws random numbers. It differs between QPs, and follows a simulation's seed.
@@ -81,7 +83,14 @@ pub struct Connection {
 impl Connection {
     /// A connection from a port of this rate, with this path MTU, a base round trip of 12 µs and 64 paths.
     pub fn new(line_rate: f64, mtu: u32) -> Self {
-        Self { line_rate, mtu, base_rtt: Duration::from_micros(12), paths: Transport::DEFAULT_PATHS, seed: 0 }
+        Self {
+            line_rate,
+            mtu,
+            base_rtt: Duration::from_micros(12),
+            oversubscription: 1.0,
+            paths: Transport::DEFAULT_PATHS,
+            seed: 0,
+        }
     }
 
     /// The bandwidth-delay product: the bytes that the port sends in a base round trip.

@@ -313,8 +313,8 @@ fn reps_uses_each_good_path_once_and_after_a_loss_only_those() {
         assert_eq!(choose(chooser, 0, 3), [5, 2, 6]);
         assert_eq!(distinct(choose(chooser, 0, 8)).len(), 8);
         chooser.on_outcome(at(0), 2, Outcome::Lost);
-        assert_eq!(distinct(choose(chooser, 9_999, 50)), [5, 6]);
-        assert_eq!(distinct(choose(chooser, 10_000, 8)).len(), 8);
+        assert_eq!(distinct(choose(chooser, 9_599, 50)), [5, 6]);
+        assert_eq!(distinct(choose(chooser, 9_600, 8)).len(), 8);
     });
 }
 
@@ -328,5 +328,17 @@ fn an_option_splits_into_its_choice_and_its_parameters() {
         ("/a,b/libx.so,g=1/16", ("/a,b/libx.so", pair())),
     ] {
         assert_eq!(catalog::split(text), Ok(expected));
+    }
+}
+
+#[test]
+fn credit_slows_down_for_marks_only_where_the_network_is_oversubscribed() {
+    for (oversubscription, share) in [(1.0, 1.0_f64), (4.0, 0.225)] {
+        let (mut connection, mut arrival) = (Connection::new(100e9, 1024), Arrival::default());
+        (connection.oversubscription, arrival.bytes, arrival.is_marked) = (oversubscription, 1024, true);
+        let mut receiver = Table::congestion_control(Credit::default()).start_receiver(&connection).unwrap();
+        (0..=200).for_each(|micros| receiver.on_arrival(at(micros), &arrival));
+        receiver.poll_grant(at(200)).unwrap();
+        assert_eq!(receiver.deadline().0, (4.0 * 1114.0 * 0.08 / share).round() as u64);
     }
 }

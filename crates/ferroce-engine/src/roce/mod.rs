@@ -94,6 +94,7 @@ impl<M> Device<M> {
         let settings = &self.settings;
         let mut connection = Connection::new(settings.line_rate, mtu);
         (connection.base_rtt, connection.paths) = (settings.base_rtt, settings.transport.paths());
+        connection.oversubscription = settings.oversubscription;
         // The paths show on the wire, so this must be another stream than the keys come from.
         let mut seed = settings.seed;
         seed.iter_mut().zip((!qp_num).to_le_bytes()).for_each(|(byte, mask)| *byte ^= mask);

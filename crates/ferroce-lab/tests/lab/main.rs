@@ -4,6 +4,7 @@ mod bad_input;
 mod fabrics;
 mod files;
 mod imports;
+mod multipath;
 mod papers;
 mod sweeps;
 mod workloads;

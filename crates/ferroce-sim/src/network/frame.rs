@@ -106,12 +106,14 @@ impl Frame {
     }
 }
 
-/// What only hosts look at, in two cache lines.
+/// What only hosts look at, in three cache lines.
 #[repr(align(64))]
 pub(crate) struct Contents {
     route: Route,
     headers: Headers,
     payload_len: u16,
+    /// A payload as short as a SACK's. Fetching a cargo for each would slow the multipath mode.
+    short: ArrayVec<u8, 40>,
     /// Its allocations stay with the pool.
     pub(super) cargo: Option<Box<Cargo>>,
 }
@@ -134,11 +136,12 @@ impl Pool {
     #[inline]
     pub(crate) fn insert(&mut self, route: Route, headers: &Headers, payload_len: u16) -> u32 {
         let Some(id) = self.free.pop() else {
-            self.contents.push(Contents { route, headers: *headers, payload_len, cargo: None });
+            self.contents.push(Contents { route, headers: *headers, payload_len, short: ArrayVec::new(), cargo: None });
             return self.contents.len() as u32 - 1;
         };
         let contents = &mut self.contents[id as usize];
         (contents.route, contents.headers, contents.payload_len) = (route, *headers, payload_len);
+        contents.short.clear();
         if let Some(cargo) = &mut contents.cargo {
             cargo.payload.clear();
             cargo.hops.clear();
@@ -149,6 +152,12 @@ impl Pool {
     #[inline]
     pub(crate) fn cargo(&mut self, frame: &Frame) -> &mut Cargo {
         self.contents[frame.contents as usize].cargo.get_or_insert_default()
+    }
+
+    /// Fills in a payload, and tells whether it was short enough for that.
+    #[inline]
+    pub(crate) fn fill_short(&mut self, frame: &Frame, payload: &[u8]) -> bool {
+        self.contents[frame.contents as usize].short.try_extend_from_slice(payload).is_ok()
     }
 
     #[inline]
@@ -164,6 +173,7 @@ impl Pool {
             return false;
         }
         frame.len -= std::mem::take(&mut contents.payload_len).next_multiple_of(4);
+        contents.short.clear();
         contents.cargo.iter_mut().for_each(|cargo| cargo.payload.clear());
         (frame.traffic_class, frame.urgent) = (TRIMMED_DSCP << 2 | frame.traffic_class & super::ECN_BITS, true);
         true
@@ -179,6 +189,7 @@ impl Pool {
         let contents = &self.contents[frame.contents as usize];
         let route = Route { traffic_class: frame.traffic_class, ..contents.route };
         let (payload, hops) = contents.cargo.as_ref().map_or((&[][..], &[][..]), |it| (&it.payload, &it.hops));
+        let payload = if contents.short.is_empty() { payload } else { &contents.short };
         let payload = if payload.is_empty() { &ZEROS[..contents.payload_len.into()] } else { payload };
         (route, Packet { headers: contents.headers, payload }, hops)
     }

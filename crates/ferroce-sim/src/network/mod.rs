@@ -117,6 +117,7 @@ pub struct Network {
     topology: Topology,
     /// The topology's, for packets of the largest MTU.
     pub(crate) base_rtt: std::time::Duration,
+    pub(crate) oversubscription: f64,
     seed: u64,
     routes: Routes,
     /// The links that the routes avoid.
@@ -160,6 +161,7 @@ impl Network {
             batch: Batch::default(),
             spec: *spec,
             topology: topology.clone(),
+            oversubscription: topology.oversubscription(),
             base_rtt: topology.base_rtt((ferroce_wire::MAX_PACKET_LEN + frame::FRAMING) as u64),
             seed,
             routes: Routes::new(topology, &failed, seed),

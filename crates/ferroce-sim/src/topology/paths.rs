@@ -91,6 +91,22 @@ impl Topology {
         2 * delay + Duration::from_nanos(links * (frame + ACK) * 8_000_000_000 / self.host_link_rate().max(1))
     }
 
+    /// The most by which the hosts of one switch can exceed its links to other switches, and at least 1.
+    pub(crate) fn oversubscription(&self) -> f64 {
+        let mut rates = vec![(0, 0); self.switches];
+        for (ends, link) in &self.links {
+            match *ends {
+                [Node::Switch(first), Node::Switch(second)] => {
+                    [first, second].into_iter().for_each(|switch| rates[switch].1 += link.rate);
+                }
+                [Node::Host(_), Node::Switch(switch)] => rates[switch].0 += link.rate,
+                _ => {}
+            }
+        }
+        let ratios = rates.iter().filter(|(_, up)| *up > 0).map(|&(down, up)| down as f64 / up as f64);
+        ratios.fold(1.0, f64::max)
+    }
+
     /// The host that is farthest from this one, with the links and the delay between them.
     fn farthest_from(&self, host: usize) -> (usize, (u64, Duration)) {
         let (mut neighbours, mut frontier) = (vec![Vec::new(); self.switches], VecDeque::new());

@@ -7,8 +7,8 @@ use crate::{Arrival, CongestionControl, Connection, Controller, Feedback, Grant,
 
 /// Receiver credits, after Ultra Ethernet's RCCC: a receiver gives out its port's rate to its senders in turn.
 ///
-/// That ends an incast within a round trip. For congestion elsewhere it lowers the rate while many packets come
-/// marked, so the switch before it should not mark. It implies the multipath mode. The defaults are uet-htsim's.
+/// That ends an incast within a round trip. In an oversubscribed network it also lowers the rate while packets come
+/// marked or trimmed from further away, so the switch before it should not mark. It implies the multipath mode. The defaults are uet-htsim's.
 #[derive(Clone, Copy, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Credit {
@@ -16,6 +16,9 @@ pub struct Credit {
     pub max_window: f64,
     /// The packets in one grant: 4.
     pub quantum: u32,
+    /// The least part of the line's rate that it gives out. `None` is 0.9 over [`Connection::oversubscription`], or 1
+    /// where there is none.
+    pub min_share: Option<f64>,
     /// The share of marked packets above which the rate falls: 0.3.
     pub target_marks: f64,
     /// The strength of that cut: 0.5.
@@ -26,13 +29,14 @@ pub struct Credit {
 
 impl Default for Credit {
     fn default() -> Self {
-        Self { max_window: 1.5, quantum: 4, target_marks: 0.3, beta: 0.5, additive_step: 0.01 }
+        Self { max_window: 1.5, quantum: 4, min_share: None, target_marks: 0.3, beta: 0.5, additive_step: 0.01 }
     }
 }
 
 /// What a multipath packet takes on a link beyond its payload.
 const OVERHEAD: f64 = 90.0;
-const MIN_SHARE: f64 = 0.01;
+/// A port that has been less busy than this did not do the trimming.
+const SATURATED: f64 = 0.9;
 
 impl CongestionControl for Credit {
     fn start(&self, _connection: &Connection) -> Box<dyn Controller> {
@@ -47,6 +51,7 @@ impl CongestionControl for Credit {
 
     fn start_receiver(&self, connection: &Connection) -> Option<Box<dyn Receiver>> {
         let mtu = f64::from(connection.mtu);
+        let least = if connection.oversubscription > 1.0 { 0.9 / connection.oversubscription } else { 1.0 };
         Some(Box::new(Scheduler {
             parameters: *self,
             max_credit: (self.max_window * connection.bdp()).max(mtu) as i64,
@@ -56,7 +61,7 @@ impl CongestionControl for Credit {
             senders: Vec::new(),
             lines: Default::default(),
             next_grant: Time(0),
-            share: Share { value: 1.0, ..Share::default() },
+            share: Share { value: 1.0, least: self.min_share.unwrap_or(least), ..Share::default() },
         }))
     }
 }
@@ -89,25 +94,32 @@ struct Scheduler {
 #[derive(Default)]
 struct Share {
     value: f64,
+    least: f64,
+    /// What has come since the last revision.
+    bytes: u64,
     packets: u32,
     marked: u32,
+    trimmed: u32,
     average: f64,
     rises: i32,
-    next_revision: Time,
+    revised: Time,
 }
 
 impl Share {
-    fn revise(&mut self, parameters: &Credit) {
-        let (marked, packets) = (std::mem::take(&mut self.marked), std::mem::take(&mut self.packets));
+    fn revise(&mut self, parameters: &Credit, load: f64) {
+        let [marked, packets, trimmed] = [&mut self.marked, &mut self.packets, &mut self.trimmed].map(std::mem::take);
+        let trimmed_elsewhere =
+            if load < SATURATED { f64::from(trimmed) / f64::from((packets + trimmed).max(1)) } else { 0.0 };
         self.average = (self.average + f64::from(marked) / f64::from(packets.max(1))) / 2.0;
         let excess = self.average - parameters.target_marks;
-        if excess > 0.0 {
-            (self.value, self.rises) = (self.value * (1.0 - excess * parameters.beta), 0);
+        if excess > 0.0 || trimmed_elsewhere > 0.0 {
+            (self.value, self.rises) =
+                ((self.value - trimmed_elsewhere) * (1.0 - excess.max(0.0) * parameters.beta), 0);
         } else {
             self.value += parameters.additive_step * if marked == 0 { 2f64.powi(self.rises) } else { 1.0 };
             self.rises = (self.rises + 1).min(32);
         }
-        self.value = self.value.clamp(MIN_SHARE, 1.0);
+        self.value = self.value.max(self.least).min(1.0);
     }
 }
 
@@ -126,11 +138,15 @@ impl Receiver for Scheduler {
     }
 
     fn on_arrival(&mut self, now: Time, arrival: &Arrival) {
-        if now >= self.share.next_revision {
-            self.share.revise(&self.parameters);
-            self.share.next_revision = now + self.base_rtt * 3 / 2;
+        let period = now - self.share.revised;
+        if period >= self.base_rtt * 3 / 2 {
+            let load = std::mem::take(&mut self.share.bytes) as f64 * self.nanos_a_byte / period.as_nanos() as f64;
+            self.share.revise(&self.parameters, load);
+            self.share.revised = now;
         }
+        self.share.trimmed += u32::from(arrival.is_trimmed);
         if arrival.bytes > 0 {
+            self.share.bytes += arrival.bytes;
             self.share.packets += 1;
             self.share.marked += u32::from(arrival.is_marked);
         }

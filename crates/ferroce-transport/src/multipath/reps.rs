@@ -16,27 +16,29 @@ use crate::{Connection, LoadBalancing, Outcome, PathChooser, Time};
 pub struct Reps {
     /// How many good paths it remembers: 8.
     pub cache: u16,
-    /// How long it stays frozen: 10 ms.
-    pub freeze: Duration,
+    /// How long it stays frozen. `None` is 800 base round trips, which in a data centre is uet-htsim's 10 ms.
+    pub freeze: Option<Duration>,
     /// How many packets then try new paths: 16.
     pub explore: u16,
 }
 
 impl Default for Reps {
     fn default() -> Self {
-        Self { cache: 8, freeze: Duration::from_millis(10), explore: 16 }
+        Self { cache: 8, freeze: None, explore: 16 }
     }
 }
 
 impl LoadBalancing for Reps {
     fn start(&self, connection: &Connection) -> Box<dyn PathChooser> {
         let (order, good) = (Shuffle::new(connection), VecDeque::with_capacity(self.cache.into()));
-        Box::new(Chooser { parameters: *self, order, good, unused: 0, frozen_until: None, to_explore: 0 })
+        let freeze = self.freeze.unwrap_or(800 * connection.base_rtt);
+        Box::new(Chooser { parameters: *self, freeze, order, good, unused: 0, frozen_until: None, to_explore: 0 })
     }
 }
 
 struct Chooser {
     parameters: Reps,
+    freeze: Duration,
     order: Shuffle,
     /// The latest good paths, oldest first. The last `unused` have not been lent yet.
     good: VecDeque<u16>,
@@ -74,7 +76,7 @@ impl PathChooser for Chooser {
             self.unused -= self.good.iter().rev().take(self.unused).filter(|&&good| good == path).count();
             self.good.retain(|&good| good != path);
             if self.to_explore == 0 {
-                self.frozen_until.get_or_insert(now + self.parameters.freeze);
+                self.frozen_until.get_or_insert(now + self.freeze);
             }
         }
     }

@@ -89,8 +89,9 @@ impl Table {
 unsafe extern "C" fn start(algorithm: *const c_void, part: Part, connection: &RawConnection) -> *mut c_void {
     // SAFETY: it is the table's own, which is never freed.
     let algorithm = unsafe { &*algorithm.cast::<Algorithm>() };
-    let &RawConnection { line_rate, base_rtt, seed, mtu, paths } = connection;
-    let connection = &Connection { line_rate, mtu, base_rtt: Duration::from_nanos(base_rtt), paths, seed };
+    let &RawConnection { line_rate, base_rtt, oversubscription, seed, mtu, paths } = connection;
+    let connection =
+        &Connection { line_rate, mtu, base_rtt: Duration::from_nanos(base_rtt), oversubscription, paths, seed };
     let instance = guarded(|| match (algorithm, part) {
         (Algorithm::CongestionControl(it), Part::Controller) => Some(Instance::Controller(it.start(connection))),
         (Algorithm::CongestionControl(it), Part::Receiver) => it.start_receiver(connection).map(Instance::Receiver),

@@ -41,8 +41,8 @@ unsafe impl Send for Foreign {}
 
 impl Foreign {
     fn start(table: &'static Table, part: Part, connection: &Connection) -> Box<Self> {
-        let &Connection { line_rate, mtu, base_rtt, paths, seed } = connection;
-        let connection = RawConnection { line_rate, base_rtt: nanos(base_rtt), seed, mtu, paths };
+        let &Connection { line_rate, mtu, base_rtt, oversubscription, paths, seed } = connection;
+        let connection = RawConnection { line_rate, base_rtt: nanos(base_rtt), oversubscription, seed, mtu, paths };
         // SAFETY: only `Table::new` makes a table, and it pairs the function with the pointer.
         let instance = unsafe { (table.start)(table.algorithm, part, &connection) };
         let mut foreign = Box::new(Self { table, instance, answers: Answers::default() });

@@ -148,6 +148,7 @@ enum Part {
 struct RawConnection {
     line_rate: f64,
     base_rtt: u64,
+    oversubscription: f64,
     seed: u64,
     mtu: u32,
     paths: u16,

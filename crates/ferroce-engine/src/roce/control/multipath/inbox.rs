@@ -23,7 +23,7 @@ pub(super) struct Inbox {
     /// Which slots are filled, by their numbers modulo its length.
     bits: [u8; BITMAP_LEN],
     /// What the next SACKs will report.
-    arrivals: VecDeque<Arrival>,
+    arrivals: Vec<Arrival>,
     pub(super) owes_sack: bool,
     serial: u16,
 }
@@ -47,7 +47,7 @@ impl Inbox {
     /// The bitmap makes up for an arrival that finds no room.
     pub(super) fn report(&mut self, arrival: Arrival) {
         if self.arrivals.len() < WINDOW {
-            self.arrivals.push_back(arrival);
+            self.arrivals.push(arrival);
         } else {
             self.serial = self.serial.wrapping_add(1);
         }
@@ -88,17 +88,17 @@ impl Inbox {
 
     /// The payload of the next SACK.
     pub(super) fn take_sack(&mut self, granted: Option<u32>) -> ArrayVec<u8, MAX_SACK_LEN> {
-        let arrivals: ArrayVec<_, MAX_ARRIVALS> =
-            self.arrivals.drain(..self.arrivals.len().min(MAX_ARRIVALS)).collect();
-        self.owes_sack = !self.arrivals.is_empty();
+        let count = self.arrivals.len().min(MAX_ARRIVALS);
+        self.owes_sack = count < self.arrivals.len();
         let (first, has_bitmap) = (bit(self.expected).0, !self.slots.is_empty() && !self.owes_sack);
         let len = if has_bitmap { (self.expected as usize % 8 + self.slots.len()).div_ceil(8) } else { 0 };
         let bitmap: ArrayVec<_, BITMAP_LEN> = (first..first + len).map(|byte| self.bits[byte % BITMAP_LEN]).collect();
         let (serial, expected, is_continued) = (self.serial, self.expected, self.owes_sack);
         self.serial = serial.wrapping_add(1);
         let mut payload = ArrayVec::new();
-        Sack { serial, expected, granted, is_continued, arrivals: &arrivals, bitmap: &bitmap }
+        Sack { serial, expected, granted, is_continued, arrivals: &self.arrivals[..count], bitmap: &bitmap }
             .emit(|part| payload.try_extend_from_slice(part).expect("there is room for the longest SACK"));
+        self.arrivals.drain(..count);
         payload
     }
 }
