@@ -68,6 +68,8 @@ pub struct Settings {
     pub hardware: bool,
     /// Whether every peer is known to have the same `transport`, so that none is asked to agree to it.
     pub peers_agree: bool,
+    /// Whether no QP is ever connected twice. Among peers that agree, the multipath mode then needs no handshake.
+    pub connects_once: bool,
     /// Whether peers on this host may be reached through lanes in shared memory.
     pub lanes: bool,
     /// The time, for the [data path](crate::DataPath), which is told none. Without it the engine's latest serves.
@@ -103,6 +105,7 @@ impl Settings {
             ack_every: None,
             hardware: false,
             peers_agree: false,
+            connects_once: false,
             lanes: false,
             clock: None,
         }

@@ -84,6 +84,8 @@ impl<M: Ram> Nic<M> {
         (settings.transport, settings.ack_every) = (spec.transport.clone(), Some(spec.ack_every));
         (settings.line_rate, settings.peers_agree) = (network.line_rate(host) as f64, alike);
         (settings.base_rtt, settings.oversubscription) = (network.base_rtt, network.oversubscription);
+        // Only programs reset QPs, and flows carry no program.
+        settings.connects_once = !M::HAS_CONTENTS;
         let adapter = Adapter { memory: memory.clone(), host };
         Ok(Self { engine: Engine::new(settings, memory), adapter, alarms: Vec::new(), next_alarm: u64::MAX })
     }

@@ -254,7 +254,7 @@ fn credit_goes_to_busy_senders_in_turn_at_the_lines_rate_and_then_to_idle_ones()
         }
         receiver.on_close(3);
         let mut grants = Vec::new();
-        while let now @ Time(..u64::MAX) = receiver.deadline() {
+        while let Some(now) = Some(receiver.deadline()).filter(|&due| due != Time::NEVER) {
             grants.extend(receiver.poll_grant(now).map(|grant| (now.0 - 5000, grant.sender, grant.bytes)));
             assert_eq!(receiver.poll_grant(now), None);
         }

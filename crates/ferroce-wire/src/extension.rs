@@ -38,6 +38,17 @@ impl Offer {
         Headers { va: Self::ADDRESS, rkey: self.bits(), ack_request: true, ..Headers::new(Self::OPCODE, dest_qp, psn) }
     }
 
+    /// An offer of the multipath mode. Its answer repeats the 24 bits of `nonce`.
+    pub fn multipath(dest_qp: u32, next_psn: u32, nonce: u32) -> Headers {
+        Headers { rkey: nonce << 8 | Self::MULTIPATH.bits(), ..Self::MULTIPATH.headers(dest_qp, next_psn) }
+    }
+
+    /// The nonce, if the packet is such an offer.
+    #[inline]
+    pub fn multipath_nonce(headers: &Headers) -> Option<u32> {
+        Self::parse(headers)?.contains(Self::MULTIPATH).then_some(headers.rkey >> 8)
+    }
+
     /// The offer in a duplicate request, if it is one.
     pub fn parse(headers: &Headers) -> Option<Self> {
         ((headers.opcode, headers.va, headers.dma_len) == (Self::OPCODE, Self::ADDRESS, 0))

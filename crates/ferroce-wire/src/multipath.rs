@@ -50,7 +50,7 @@ impl Sequencing {
         }
     }
 
-    /// Counts the stream's packets from 0, in 24 bits.
+    /// Counts the stream's packets in 24 bits, from where the answer to the offer said.
     #[inline]
     pub fn number(self) -> u32 {
         bytemuck::cast::<_, U24>(self.number).into()
@@ -93,6 +93,11 @@ impl Arrival {
     pub fn new(packet: Sequencing, is_marked: bool, is_trimmed: bool) -> Self {
         let flags = (u8::from(is_marked) * Self::MARKED) | (u8::from(is_trimmed) * Self::TRIMMED);
         Self { flags: flags | packet.transmission(), number: packet.number }
+    }
+
+    /// The answer to an offer: the trimmed transmission 0 of the packet whose number is the offer's nonce.
+    pub fn of_offer(nonce: u32) -> Self {
+        Self::new(Sequencing::new(nonce, 0, 0, 0), false, true)
     }
 
     /// As in [`Sequencing::number`].

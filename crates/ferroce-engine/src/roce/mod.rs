@@ -53,6 +53,8 @@ pub(crate) struct Device<M> {
     hold: u32,
     spares: Spares,
     pub(crate) grantor: Grantor,
+    /// How many connections have been made in the multipath mode.
+    streams: u32,
     /// What has come in for QPs that report telemetry.
     bytes_in: u64,
     /// Changes whenever a QP sends something again or starts afresh.
@@ -78,6 +80,7 @@ impl<M> Device<M> {
             hold,
             spares,
             grantor: Grantor::NONE,
+            streams: 0,
             bytes_in: 0,
             epoch: 0,
         }

@@ -28,7 +28,7 @@ const MULTIPATH: Setup = Setup {
     tune: |settings| {
         settings.transport =
             Transport::default().with_multipath(Reps::default()).with_congestion_control(Credit::default());
-        settings.peers_agree = true;
+        (settings.peers_agree, settings.connects_once) = (true, true);
     },
     ..RC
 };

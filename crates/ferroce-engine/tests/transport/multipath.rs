@@ -15,7 +15,10 @@ fn spraying(algorithm: impl LoadBalancing) -> Transport {
 
 const OFFERING: Setup = Setup { tune: |settings| settings.transport = spraying(Oblivious::default()), ..RC };
 const AGREED: Setup = Setup {
-    tune: |settings| (settings.transport, settings.peers_agree) = (spraying(Oblivious::default()), true),
+    tune: |settings| {
+        (settings.transport, settings.peers_agree, settings.connects_once) =
+            (spraying(Oblivious::default()), true, true)
+    },
     ..RC
 };
 /// The least wait for a SACK: eight of the default base round trip.
@@ -64,6 +67,25 @@ fn a_standard_peer_sees_only_standard_packets() {
         assert_eq!((p.a.sent(), p.b.sent()), (succeeded([1]), succeeded([2])));
         p.assert_same(0, 0, 2 * LEN);
         assert!(p.log.iter().all(|datagram| !datagram.packet().headers.opcode.is_extension()));
+    }
+}
+
+#[test]
+fn packets_of_an_earlier_connection_do_not_disturb_the_next() {
+    for steps in 0..6 {
+        let mut p = start(OFFERING, Read);
+        p.run();
+        let stale = std::mem::take(&mut p.log);
+        [A, B].into_iter().for_each(|side| p.host(side).enter(QpState::Reset));
+        p.connect(OFFERING, OFFERING);
+        p.a.sent();
+        p.a.post(2, Write(p.b.remote(LEN)), LEN, LEN);
+        p.a.post(3, Read(p.b.remote(2 * LEN)), 2 * LEN, LEN);
+        p.run_for(steps * LATENCY);
+        stale.iter().for_each(|datagram| p.deliver(datagram));
+        p.run_briefly();
+        assert_eq!(p.a.sent(), succeeded([2, 3]));
+        p.assert_same(0, 0, 3 * LEN);
     }
 }
 
@@ -210,6 +232,7 @@ fn credit_holds_a_sender_to_the_receivers_rate_though_grants_are_lost() {
         tune: |settings| {
             settings.transport = Transport::default().with_congestion_control(Credit::default());
             (settings.line_rate, settings.base_rtt, settings.peers_agree) = (4e9, 2 * LATENCY, true);
+            settings.connects_once = true;
         },
         ..RC
     };

@@ -6,7 +6,7 @@ use crate::{assert_near, runs};
 
 fn micros(run: &Run) -> f64 {
     assert_eq!(run.completed, run.flows);
-    run.completion_ns.unwrap().max / 1e3
+    run.completion_ns.as_ref().unwrap().max / 1e3
 }
 
 /// `published` is in the order of the runs, and `None` where a figure depends on the luck of the hashes.

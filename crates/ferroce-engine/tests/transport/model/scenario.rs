@@ -234,6 +234,7 @@ pub(super) fn with_multipath() -> impl Strategy<Value = Scenario> {
                 Transport::default().with_multipath(Bitmap::default()).with_congestion_control(Nscc::default()),
             );
             (settings.hardware, settings.peers_agree, settings.ack_every) = (true, true, Some(1));
+            settings.connects_once = true;
         },
         // Only one end has chosen it.
         |settings| settings.transport = if settings.slot == 1 { reps() } else { Transport::default() },

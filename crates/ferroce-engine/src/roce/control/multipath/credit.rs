@@ -108,7 +108,7 @@ impl Qp {
     /// Gives the peer more credit, with the next SACK.
     pub(crate) fn grant(&mut self, bytes: u64) {
         let can_receive = self.verbs.can_receive();
-        if let Some(multipath) = self.multipath().filter(|multipath| multipath.is_agreed && can_receive)
+        if let Some(multipath) = self.multipath().filter(|multipath| multipath.is_known && can_receive)
             && let Some(account) = &mut multipath.account
         {
             account.granted += bytes.min(MOST_CREDIT);

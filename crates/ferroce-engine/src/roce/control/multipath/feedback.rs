@@ -1,7 +1,7 @@
 //! What SACKs and silence show: to the chooser of paths, to the controller, and to the completer.
 
 use ferroce_transport::{Loss, Outcome};
-use ferroce_wire::multipath::Sack;
+use ferroce_wire::multipath::{Arrival, Sack};
 use ferroce_wire::{Headers, Opcode, Packet};
 
 use super::Multipath;
@@ -24,6 +24,13 @@ impl Qp {
     pub(super) fn on_sack<M>(&mut self, device: &Device<M>, packet: &Packet<'_>) -> bool {
         let (now, Some(sack)) = (device.now, Sack::parse(packet.payload)) else { return false };
         let Some(Control { multipath: Some(multipath), cc, .. }) = self.control.as_deref_mut() else { return false };
+        if !multipath.is_agreed && sack.arrivals.contains(&Arrival::of_offer(multipath.scoreboard.nonce())) {
+            multipath.is_agreed = true;
+            multipath.scoreboard.release_withheld(sack.expected);
+        }
+        if !multipath.is_agreed || !multipath.scoreboard.is_near(&sack) {
+            return false;
+        }
         for &arrival in sack.arrivals {
             let News { bytes, trip } = multipath.scoreboard.on_arrival(now, arrival);
             if let (Some(chooser), Some((path, rtt))) = (&mut multipath.paths.chooser, trip) {
@@ -87,7 +94,7 @@ impl Qp {
         if multipath.scoreboard.deadline > now && !is_urgent {
             return;
         }
-        if has_failed && !multipath.is_agreed {
+        if has_failed && !multipath.is_known {
             return multipath.scoreboard.clear();
         }
         let (is_agreed, chooser, mut has_lost) = (multipath.is_agreed, &mut multipath.paths.chooser, false);

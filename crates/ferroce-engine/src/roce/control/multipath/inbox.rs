@@ -33,9 +33,14 @@ fn bit(number: u32) -> (usize, u8) {
 }
 
 impl Inbox {
-    pub(super) fn new() -> Self {
+    pub(super) fn new(expected: u32) -> Self {
         let (slots, arrivals) = Default::default();
-        Self { expected: 0, slots, bits: [0; BITMAP_LEN], arrivals, owes_sack: false, serial: 0 }
+        Self { expected, slots, bits: [0; BITMAP_LEN], arrivals, owes_sack: false, serial: 0 }
+    }
+
+    /// Whether a packet with this number can belong to this connection.
+    pub(super) fn is_near(&self, number: u32) -> bool {
+        psn::distance(self.expected, number).unsigned_abs() as usize <= 2 * WINDOW
     }
 
     /// How far a packet is ahead of its turn, or `None` if it has come before.

@@ -28,13 +28,18 @@ use self::inbox::Inbox;
 use self::scoreboard::Scoreboard;
 use super::Spares;
 use crate::roce::{Device, Qp};
-use crate::{Route, Time};
+use crate::{Route, Time, psn};
 
 /// Source ports are taken from the dynamic range.
 const FIRST_PORT: u16 = 0xc000;
 
+/// 2²⁴ over the golden ratio, whose multiples keep far from each other.
+const STRIDE: u32 = 0x9e_3779;
+
 pub(super) struct Multipath {
-    /// Until the peer has shown that it is in this mode too, an offer leaves in place of the first packet.
+    /// Whether the peer has shown that it is in this mode too.
+    is_known: bool,
+    /// Until the peer has said where our numbers start, an offer leaves in place of each packet.
     is_agreed: bool,
     /// The time of the latest event, for a NAK that is flushed without one.
     now: Time,
@@ -76,8 +81,14 @@ impl Multipath {
     pub(super) fn new<M>(device: &mut Device<M>, connection: &Connection) -> Box<Self> {
         let settings = &device.settings;
         let initial_credit = device.grantor.start(&settings.transport, connection);
+        let is_agreed = settings.peers_agree && settings.connects_once;
+        // Packets of the QP's earlier connections may still come, so each takes numbers far from theirs.
+        device.streams = device.streams.wrapping_add(1);
+        let drawn = ((connection.seed >> 32) as u32).wrapping_add(device.streams.wrapping_mul(STRIDE));
+        let start = if is_agreed { 0 } else { drawn & psn::MASK };
         Box::new(Self {
-            is_agreed: settings.peers_agree,
+            is_known: is_agreed,
+            is_agreed,
             now: device.now,
             paths: Paths {
                 chooser: settings.transport.multipath().map(|algorithm| algorithm.start(connection)),
@@ -85,13 +96,13 @@ impl Multipath {
                 offset: connection.seed as u16,
                 for_sacks: 0,
             },
-            scoreboard: Scoreboard::new(settings),
+            scoreboard: Scoreboard::new(settings, start),
             balance: Balance::new(initial_credit),
             is_forced: false,
             must_probe: false,
             responses_next: false,
             executed: 0,
-            inbox: Inbox::new(),
+            inbox: Inbox::new(start),
             account: initial_credit.map(Account::new),
         })
     }

@@ -20,30 +20,30 @@ impl Qp {
         packet: &Packet<'_>,
     ) -> Option<bool> {
         let (multipath, opcode) = (self.multipath()?, packet.headers.opcode);
-        let is_offer = || Offer::parse(&packet.headers).is_some_and(|offer| offer.contains(Offer::MULTIPATH));
+        let nonce = Offer::multipath_nonce(&packet.headers);
         if opcode.kind() == Kind::Cnp {
             return None;
         }
-        if !opcode.is_multipath() && !is_offer() {
-            if multipath.is_agreed {
+        if !opcode.is_multipath() && nonce.is_none() {
+            if multipath.is_known {
                 return Some(false);
             }
             self.fall_back(device);
             return None;
         }
-        if !std::mem::replace(&mut multipath.is_agreed, true) {
-            multipath.scoreboard.release_withheld();
-        }
-        multipath.now = device.now;
+        (multipath.is_known, multipath.now) = (true, device.now);
         multipath.scoreboard.on_heard(device.now);
         let used = if opcode == Opcode::SELECTIVE_ACKNOWLEDGE {
             self.on_sack(device, packet)
         } else {
             multipath.inbox.owes_sack = true;
-            if !opcode.is_multipath() {
+            if let Some(nonce) = nonce {
+                multipath.inbox.report(Arrival::of_offer(nonce));
                 multipath.paths.for_sacks = multipath.paths.for_sacks.wrapping_add(1);
+                // Our own offer goes with the answer, so that the first reply need not wait.
+                multipath.must_probe |= !multipath.is_agreed && multipath.scoreboard.len() == 0;
             }
-            let used = !opcode.is_multipath() || self.on_sequenced(device, route, packet);
+            let used = nonce.is_some() || self.on_sequenced(device, route, packet);
             self.queue_ack(PendingAck::Ack);
             used
         };
@@ -66,7 +66,7 @@ impl Qp {
             (packet.headers.sequencing, self.is_trimmed(route, packet), self.verbs.index());
         let packet =
             &Packet { headers: Headers { opcode: packet.headers.opcode.standard(), ..packet.headers }, ..*packet };
-        let Some(multipath) = self.multipath() else { return false };
+        let Some(multipath) = self.multipath().filter(|it| it.inbox.is_near(header.number())) else { return false };
         if let Some(account) = &mut multipath.account {
             let mut arrival = account.arrival(header, route, packet.payload.len(), is_trimmed);
             arrival.sender = sender;

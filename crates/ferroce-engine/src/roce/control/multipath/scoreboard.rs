@@ -6,7 +6,7 @@
 use std::collections::VecDeque;
 use std::time::Duration;
 
-use ferroce_wire::multipath::{Arrival, Sack, TRANSMISSIONS};
+use ferroce_wire::multipath::{Arrival, Sack, TRANSMISSIONS, WINDOW};
 use ferroce_wire::{Opcode, Syndrome};
 
 use crate::{Settings, Time, psn};
@@ -112,11 +112,12 @@ impl Tally {
 }
 
 impl Scoreboard {
-    pub(super) fn new(settings: &Settings) -> Self {
+    /// Until the peer has answered, `first` only serves to recognise its answer.
+    pub(super) fn new(settings: &Settings, first: u32) -> Self {
         let least = if settings.hardware { Duration::from_nanos(1) } else { LEAST_SOFT_TIMEOUT };
         Self {
             records: VecDeque::new(),
-            first: 0,
+            first: first.into(),
             queue: VecDeque::new(),
             in_flight: Tally::default(),
             lost: Tally::default(),
@@ -209,11 +210,25 @@ impl Scoreboard {
         record.len.into()
     }
 
-    /// The peer has agreed, so the packet that waited behind the offer may go.
-    pub(super) fn release_withheld(&mut self) {
-        if self.records.front().is_some_and(|record| record.state == State::InFlight) {
-            self.lose(0);
-        }
+    /// What an offer carries, and its answer repeats.
+    pub(super) fn nonce(&self) -> u32 {
+        psn::on_wire(self.first)
+    }
+
+    /// The peer expects `first`, so the packets that waited behind the offer may go.
+    pub(super) fn release_withheld(&mut self, first: u32) {
+        self.first = first.into();
+        self.queue.clear();
+        self.queue.extend(self.first..self.first + self.records.len() as u64);
+        self.records.iter_mut().for_each(|record| record.state = State::Lost);
+        let in_flight = std::mem::take(&mut self.in_flight);
+        (self.lost.packets, self.lost.bytes) =
+            (self.lost.packets + in_flight.packets, self.lost.bytes + in_flight.bytes);
+    }
+
+    /// Whether a SACK can be of this connection, and recent enough to matter.
+    pub(super) fn is_near(&self, sack: &Sack<'_>) -> bool {
+        (-(WINDOW as i32)..=self.records.len() as i32).contains(&psn::distance(psn::on_wire(self.first), sack.expected))
     }
 
     /// The peer is there. After a silence, what it has left unanswered can now be judged.

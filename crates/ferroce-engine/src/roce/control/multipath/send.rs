@@ -95,7 +95,7 @@ impl Qp {
     fn needs_empty_packet(&self, multipath: &Multipath) -> bool {
         let balance = &multipath.balance;
         (multipath.must_probe || balance.is_exhausted() && !balance.has_asked && self.backlog(multipath) > 0)
-            && multipath.is_agreed
+            && (multipath.is_agreed || multipath.scoreboard.len() == 0)
             && multipath.scoreboard.len() < MOST_RECORDS
     }
 
@@ -128,7 +128,7 @@ impl Qp {
             source_port: multipath.paths.route(&peer.route, path).source_port,
             spent: multipath.balance.spent,
             backlog: backlog.saturating_sub(if is_in_backlog { self.verbs.mtu.into() } else { 0 }),
-            offer: (!multipath.is_agreed).then(|| Offer::MULTIPATH.headers(peer.qp_num, unacked)),
+            offer: (!multipath.is_agreed).then(|| Offer::multipath(peer.qp_num, unacked, multipath.scoreboard.nonce())),
             taken: None,
         })
     }
