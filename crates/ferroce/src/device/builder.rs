@@ -11,7 +11,7 @@ use ferroce_verbs::VerbsDevice;
 
 use super::choice::{Wish, choose};
 use super::info;
-use crate::{Device, DeviceInfo, DeviceKind, Error, Result, raw};
+use crate::{Device, DeviceInfo, Error, Result, raw};
 
 pub(super) const VARIABLE: &str = "FERROCE_DEVICE";
 
@@ -42,8 +42,9 @@ pub struct DeviceBuilder {
 
 impl DeviceBuilder {
     /// The device to open, as for [`Device::open`], in place of `FERROCE_DEVICE`.
-    pub fn device(self, name: &str) -> Self {
-        Self { device: Some(name.to_owned()), ..self }
+    pub fn device(mut self, name: &str) -> Self {
+        self.device = Some(name.to_owned());
+        self
     }
 
     /// As [`Device::open_default`], with these settings.
@@ -67,7 +68,7 @@ impl DeviceBuilder {
         })?;
         let provider: Arc<dyn raw::Provider> = match choice.kind {
             #[cfg(feature = "soft")]
-            DeviceKind::Soft => Arc::new(ferroce_soft::SoftDevice::open(&config, &choice.name)?),
+            crate::DeviceKind::Soft => Arc::new(ferroce_soft::SoftDevice::open(&config, &choice.name)?),
             _ => Arc::new(VerbsDevice::open(&choice.name).map_err(info::open_error)?),
         };
         Device::new(provider, choice.kind, choice.port, choice.because.unwrap_or(asked).into())
