@@ -112,5 +112,5 @@ def test_spliced_batches_arrive_whole(veth, built, ipv6):
     left, right = veth
     for test in "write-bw", "read-bw":
         report = ferroce_perf(built.ferroce, test, left, right, "--size=256K", "--iters=200", ipv6=ipv6)
-        # Retransmissions would hide a bad batch. On a busy machine, tail probes repeat some of the 51,200 packets.
+        # Retransmissions would hide a bad batch. A busy machine may cause a few among the 51,200 packets.
         assert report["results"][0]["retransmissions"] < 500, report

@@ -150,8 +150,8 @@ impl Settings {
         limits.max_mw = 1 << 20;
         limits.max_pd = 1 << 20;
         limits.max_ah = 1 << 20;
-        limits.max_qp_rd_atom = Self::READ_DEPTH.into();
-        limits.max_qp_init_rd_atom = Self::READ_DEPTH.into();
+        limits.max_qp_rd_atom = Self::READ_DEPTH;
+        limits.max_qp_init_rd_atom = Self::READ_DEPTH;
         limits.max_srq = 1 << 17;
         limits.max_srq_wr = 32_767;
         limits.max_srq_sge = 31;

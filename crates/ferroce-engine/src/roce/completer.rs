@@ -23,7 +23,7 @@ impl Qp {
     pub(super) fn handle_response<M: Memory>(&mut self, device: &mut Device<M>, packet: &Packet<'_>) -> bool {
         let headers = &packet.headers;
         let Ok(ahead) = u64::try_from(psn::distance(psn::on_wire(self.requester.unacked), headers.psn)) else {
-            return false;
+            return self.on_old_ack(device, headers);
         };
         let psn = self.requester.unacked + ahead;
         let syndrome = (headers.opcode.kind() == Kind::Acknowledge).then_some(headers.syndrome);

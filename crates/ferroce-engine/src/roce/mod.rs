@@ -4,7 +4,7 @@
 //! |---|---|---|
 //! | [`requester`] | requests | packets, as [`path`] gives it turns |
 //! | [`completer`] | ACKs, responses and timeouts | progress and retries |
-//! | [`probe`] | a short silence | the last packet again |
+//! | [`probe`] | a short silence | a question to the peer, whose answer shows a loss |
 //! | [`batching`] | the next request, and past losses | the length of a turn, and how the link may send it |
 //! | [`responder`] | the peer's packets | requests for the core, in sequence |
 //! | [`replies`] | their outcomes | ACKs, NAKs and responses |
@@ -279,7 +279,7 @@ impl Qp {
             }
             link.set_batching(Batching::Off);
             if self.requester.is_tail_probe_due {
-                self.send_tail_probe(device, link);
+                self.send_tail_probe(link);
             }
             link.set_batching(Batching::On);
         } else {

@@ -230,10 +230,6 @@ impl Qp {
         for resource in self.replies.resources.iter_mut().rev() {
             let packet = psn::distance(resource.first_psn, request.psn) as u32;
             if packet < resource.packets && resource.kind == request.opcode.kind() {
-                // A tail probe asks for the last packet, which may be yet to go.
-                if packet > resource.next && packet < resource.end {
-                    return;
-                }
                 if let Some(path) = self.path.filter(|_| resource.packets - packet > 1) {
                     device.paths.history_mut(path).on_replay(device.now, packet <= resource.start);
                 }

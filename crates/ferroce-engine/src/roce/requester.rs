@@ -60,8 +60,9 @@ pub(super) struct Requester {
     pub(super) probes: u8,
     /// Whether a loss at `unacked` has been acted on, so that further signs of it mean nothing.
     pub(super) recovering: bool,
-    /// Tail probes since the last progress, and whether one is yet to be sent.
+    /// Tail probes since the last progress, whether there ever was one, and whether one is yet to be sent.
     pub(super) tail_probes: u8,
+    pub(super) has_probed: bool,
     pub(super) is_tail_probe_due: bool,
     /// Whether any packet in flight was sent again, and how many in a row have arrived only that way.
     pub(super) has_gone_back: bool,

@@ -5,6 +5,7 @@ use std::cmp::Ordering;
 use ferroce_provider::QpType;
 use ferroce_wire::{Kind, Packet};
 
+use super::probe::is_probe;
 use super::replies::{Answer, PendingAck};
 use super::{Device, Qp};
 use crate::cause::RequestFault;
@@ -55,6 +56,10 @@ impl Qp {
         self.verbs.on_request(&device.core);
         match psn::distance(self.verbs.expected, headers.psn).cmp(&0) {
             Ordering::Equal => {}
+            Ordering::Less if is_probe(headers) => {
+                self.queue_ack(PendingAck::Ack);
+                return true;
+            }
             Ordering::Less => {
                 self.verbs.counters.others().duplicate_request += 1;
                 match headers.opcode.kind() {

@@ -2,6 +2,8 @@
 
 use std::time::Duration;
 
+use ferroce_wire::extension::Offer;
+
 use crate::fixture::*;
 
 /// A pair that has lost nothing, and has measured its round trip.
@@ -32,7 +34,7 @@ fn whatever_is_lost_last_is_repaired_long_before_the_timeout() {
         let mut p = warm();
         p.lose(from, lost.clone());
         p.a.post(1, requests(&p)[kind], 0, 3000);
-        p.run_for(Duration::from_micros(250));
+        p.run_for(Duration::from_micros(500));
         assert_eq!(p.a.sent(), succeeded([1]), "{kind}, {from}, {lost:?}");
         p.assert_same(0, 0, 3000);
     }
@@ -44,7 +46,7 @@ fn a_connections_first_packet_is_probed_after_2_ms() {
     p.lose(A, [0]);
     p.a.post(1, Write(p.b.remote(0)), 0, 4);
     p.run();
-    assert_eq!((p.gaps(), p.a.sent()), (vec![Duration::from_millis(2)], succeeded([1])));
+    assert_eq!((p.gaps(), p.a.sent()), (vec![Duration::from_millis(2), 2 * LATENCY], succeeded([1])));
 }
 
 #[test]
@@ -53,19 +55,22 @@ fn an_atomic_whose_answer_is_lost_is_carried_out_once() {
     let before = p.b.ram.word(8);
     p.lose(B, [0]);
     p.a.post(1, FetchAdd { remote: p.b.remote(8), add: 5 }, 8, 8);
-    p.run_for(Duration::from_micros(250));
+    p.run_for(Duration::from_micros(500));
     assert_eq!((p.a.sent(), p.a.ram.word(8), p.b.ram.word(8)), (succeeded([1]), before, before.wrapping_add(5)));
 }
 
 #[test]
-fn a_slow_peer_costs_two_duplicates_and_not_the_window() {
+fn a_slow_peer_is_probed_without_a_retransmission_or_a_count_of_trouble() {
     for is_read in [false, true] {
         let mut p = warm();
         p.fate = Box::new(|_| vec![Duration::from_millis(5)]);
         p.a.post(1, if is_read { Read(p.b.remote(0)) } else { Write(p.b.remote(0)) }, 0, 40_000);
         p.run();
-        assert_eq!((p.a.sent(), p.a.counters().retransmitted_pkts), (succeeded([1]), 2));
-        assert!(p.b.counters().retransmitted_pkts <= 2);
+        assert_eq!(p.a.sent(), succeeded([1]));
+        assert_eq!(p.trace(A, |h| Offer::parse(&h)).into_iter().flatten().collect::<Vec<_>>(), [Offer::empty(); 2]);
+        for counters in [p.a.counters(), p.b.counters()] {
+            assert_eq!((counters.retransmitted_pkts, counters.duplicate_request, counters.dropped_pkts), (0, 0, 0));
+        }
         p.assert_same(0, 0, 40_000);
     }
 }

@@ -98,8 +98,8 @@ fn a_silent_peer_gets_retry_cnt_more_tries() {
         assert_eq!(p.a.sent(), []);
         p.run_for(LATENCY);
         assert_eq!((p.a.sent(), p.a.state()), (vec![(1, RetryExceeded)], QpState::Error));
-        let tail_probes = if retry_cnt == 0 { 0 } else { 2 };
-        assert_eq!(p.psns(A), vec![0; usize::from(retry_cnt) + 1 + tail_probes]);
+        assert_eq!(p.psns(A), vec![0; usize::from(retry_cnt) + 1]);
+        assert_eq!(p.log.len() - p.psns(A).len(), if retry_cnt == 0 { 0 } else { 2 }, "tail probes");
         p.a.assert_explains(&format!("in {} tr", retry_cnt + 1));
     }
 }

@@ -31,9 +31,5 @@ fn allocates_nothing(link: &str) {
         (1..=4).for_each(|wr_id| pair.expect(a, wr_id));
         pair.expect(b, round);
     }
-    let allocated = allocations::count() - before;
-    // A QP makes room for its counts of trouble at the first, and a slow machine draws tail probes.
-    let troubled =
-        [a, b].map(|end| pair.counters(end)).into_iter().filter(|of| of.retransmitted_pkts + of.duplicate_request > 0);
-    assert!(allocated <= troubled.count(), "{allocated} allocations over {link}");
+    assert_eq!(allocations::count(), before);
 }

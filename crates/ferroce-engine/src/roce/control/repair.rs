@@ -5,7 +5,7 @@ use std::time::Duration;
 use ferroce_transport::{Flight, Loss, Recovery, Repair};
 
 use crate::roce::Device;
-use crate::roce::requester::Requester;
+use crate::roce::requester::{Pace, Requester};
 use crate::roce::{Qp, Timer};
 use crate::settings::frame_bytes;
 use crate::{Link, Memory, Time};
@@ -141,5 +141,23 @@ impl Qp {
                 cc.on_sent(device.now, frame_bytes);
             });
         }
+    }
+
+    /// Sends one packet that is in flight again, with a request for an ACK, and tells whether it could.
+    fn send_again<M: Memory>(&mut self, device: &mut Device<M>, link: &mut impl Link, psn: u64) -> bool {
+        let request = (self.verbs.sq.head..self.verbs.sq.begun).find(|&index| self.verbs.sq[index].end_psn() > psn);
+        let Some(request) = request else { return false };
+        let Requester { next, cursor, pace, reads, unrequested, .. } = self.requester;
+        (self.requester.next, self.requester.cursor, self.requester.reads) = (psn, request, 0);
+        self.requester.pace = Pace::Open;
+        let sent = self.send_next(device, link, 1, true);
+        let requester = &mut self.requester;
+        (requester.next, requester.cursor, requester.pace) = (next, cursor, pace);
+        (requester.reads, requester.unrequested) = (reads, unrequested);
+        if let Err(fault) = sent {
+            self.verbs.doom(request, fault);
+            self.retire(device);
+        }
+        sent.is_ok()
     }
 }
