@@ -44,13 +44,14 @@ fn legend(runs: &[Run], run: &Run, except: &str) -> String {
 
 /// One plot for every so many series.
 fn split(title: &str, style: Style, [across, up]: [Axis; 2], series: Vec<Series>) -> Vec<Plot> {
-    let (parts, mut series) = (series.len().div_ceil(MOST_SERIES), series.into_iter());
+    let parts = series.len().div_ceil(MOST_SERIES);
+    let (each, mut series) = (series.len().div_ceil(parts.max(1)), series.into_iter());
     let part = |index: usize| Plot {
         title: if parts > 1 { format!("{title} (part {} of {parts})", index + 1) } else { title.into() },
         style,
         across: across.clone(),
         up: up.clone(),
-        series: series.by_ref().take(MOST_SERIES).collect(),
+        series: series.by_ref().take(each).collect(),
     };
     (0..parts.min(MOST_PARTS)).map(part).collect()
 }
@@ -111,7 +112,13 @@ pub(super) fn across_the_sweep(runs: &[Run]) -> Vec<Plot> {
         plot("Deepest queue, p95", Axis::Linear("queue", Scale::BYTES), |run| Some(run.queue_bytes.as_ref()?.p95)),
         plot("Round-trip time, p99", time("RTT"), |run| Some(run.rtt_ns.as_ref()?.p99)),
     ];
-    plots.into_iter().flatten().collect()
+    // Zeros show nothing, and with few flows the 99th percentile is the last completion again.
+    let values =
+        |plot: &Plot| Vec::from_iter(plot.series.iter().flat_map(|series| &series.points).map(|point| point.1));
+    let mut plots =
+        Vec::from_iter(plots.into_iter().flatten().filter(|plot| values(plot).iter().any(|&value| value > 0.0)));
+    plots.dedup_by_key(|plot| values(plot));
+    plots
 }
 
 /// The slowdown of the flows in each class of sizes, at the class's largest size.

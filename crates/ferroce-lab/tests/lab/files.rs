@@ -82,7 +82,7 @@ fn names_stay_text_and_the_page_needs_nothing_else() {
         assert!(!page.contains(markup), "{markup}");
     }
     assert!(page.contains("<h1>&lt;/title&gt;&lt;script&gt;alert(1)") && page.contains("&gt; &amp; more"));
-    assert_eq!(page.matches("<svg").count(), 7 + 4 + 4 * 3);
+    assert_eq!(page.matches("<svg").count(), 6 + 4 + 4 * 3);
     assert!(page.matches("<polyline").count() > page.matches("<svg").count() && !page.contains("NaN"));
     let cases: Vec<_> = rows(&out.path().join("summary.csv")).iter().map(|row| row["case"].clone()).collect();
     assert_eq!(cases[1..3], ["'=SUM(1,2)", "</svg><b>\"a\", b"]);
