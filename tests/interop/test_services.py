@@ -76,7 +76,7 @@ def test_the_blob_store_on_soft_roce(guest, built, roles):
 def test_a_listener_on_loopback_refuses_other_hosts_though_linux_lets_them_in(guest, built):
     echo = built.example("echo")
     server = guest.spawn(echo, "server", "127.0.0.1:7471")
-    server.wait_for("listening on")
+    server.wait_for_output("listening on")
     refused = guest.peer.run(*guest.peer.native(echo, "client", f"{guest.address}:7471"), check=False)
     assert "its program refused" in refused.stderr
     assert "ok: " in guest.run(echo, "client", "127.0.0.1:7471").stdout

@@ -3,7 +3,8 @@
 use std::path::Path;
 use std::{env, fs, io};
 
-const PAGES: &[&str] = &["docs/laboratory.md", "README.md", "docs/scenarios.md", "docs/hardware.md", "docs/options.md"];
+const PAGES: &[&str] =
+    &["docs/api.md", "docs/laboratory.md", "README.md", "docs/scenarios.md", "docs/hardware.md", "docs/options.md"];
 
 /// A fenced block of Rust, with what the comments above it say.
 #[derive(Default)]

@@ -197,10 +197,9 @@ fn streams(runtime: &Runtime, options: &ConnectionOptions, rdma: SocketAddr, tcp
     let mut ours = Stream::new(options.clone().private_data(b"stream").connect(rdma)?)?;
     let mut theirs = runtime.block_on(TcpStream::connect(tcp))?;
     theirs.set_nodelay(true)?;
-    let rows: [(_, _, _, fn(f64) -> f64); 2] = [
-        ("64-byte round trip, µs", 64, 2000, |seconds| seconds * 1e6 / 2000.0),
-        ("128 KiB writes, GB/s", 128 * MIB, 1, |seconds| (128 * MIB) as f64 * 1e-9 / seconds),
-    ];
+    let latency: fn(f64) -> f64 = |seconds| seconds * 1e6 / 2000.0;
+    let bandwidth = |seconds| (128 * MIB) as f64 * 1e-9 / seconds;
+    let rows = [("64-byte round trip, µs", 64, 2000, latency), ("128 KiB writes, GB/s", 128 * MIB, 1, bandwidth)];
     for (title, len, count, figure) in rows {
         compare(
             title,

@@ -18,7 +18,8 @@ const MAX_JOINS: usize = 8192;
 
 /// A port that this process holds, and the identifiers that are bound to it or are requests pending on it.
 ///
-/// A request outlives its listener, and until its handshake ends the process may bind the port again and others may not.
+/// A request outlives its listener, and until its handshake ends the process may bind the port again and others may
+/// not.
 pub(super) struct Binding {
     /// `None` where no other process could want the port.
     _claim: Option<Box<dyn Send>>,

@@ -29,8 +29,9 @@ impl Cluster {
     /// Runs a future, and the tasks that it spawns, on a tokio runtime that lives by the cluster's time.
     ///
     /// `tokio::time` and every `_async` method of the cluster's devices work in it, and one seed gives one run. For
-    /// that the program must have no randomness of its own: `tokio::select!` needs `biased;`, and the order of a `HashMap`
-    /// or of a `watch` channel's receivers must not matter. The runtime has no I/O driver. Its tasks are dropped when `future` is done.
+    /// that the program must have no randomness of its own: `tokio::select!` needs `biased;`, and the order of a
+    /// `HashMap` or of a `watch` channel's receivers must not matter. The runtime has no I/O driver. Its tasks are
+    /// dropped when `future` is done.
     ///
     /// Fails with `EDEADLK` if the fabric deadlocks, or if 30 days pass in which it has nothing to do.
     ///

@@ -109,8 +109,8 @@ impl ConnectionOptions {
     /// Ends a connection whose peer has died or been cut off, within this time.
     ///
     /// A silent peer is probed by empty WRITEs, which its program does not see, but which its QP must
-    /// [allow](QpOptions::allow), as librdmacm's do. Unless the QP has a [`timeout`](QpOptions::timeout), it gets one with
-    /// which its retries end in time, as far as the device goes that low. By default a plain connection sends no
+    /// [allow](QpOptions::allow), as librdmacm's do. Unless the QP has a [`timeout`](QpOptions::timeout), it gets one
+    /// with which its retries end in time, as far as the device goes that low. By default a plain connection sends no
     /// probes, and so notices only when it next sends.
     #[doc(alias = "keepalive")]
     pub fn peer_timeout(self, timeout: Duration) -> Self {

@@ -1,7 +1,7 @@
 //! A connection behind its lock, as its handles and the reactor share it.
 
 use std::cell::Cell;
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::{Arc, Mutex, MutexGuard, Weak};
 use std::task::{Context, Poll, Wake, Waker};
 use std::time::Duration;
 
@@ -52,6 +52,38 @@ pub(super) struct Shared {
     pub(super) pd: Pd,
 }
 
+/// Wakes the waiters as it unlocks, since a waker may run any code.
+struct Locked<'a>(Option<MutexGuard<'a, Option<State>>>);
+
+impl Locked<'_> {
+    #[inline(always)]
+    fn state(&mut self) -> Option<&mut State> {
+        self.0.as_mut()?.as_mut()
+    }
+
+    fn unlock_and_wake(&mut self) {
+        thread_local! {
+            /// Takes the place of the list of wakers, so that waking allocates nothing.
+            static SPARE: Cell<Vec<Waker>> = const { Cell::new(Vec::new()) };
+        }
+        let Some(state) = self.state() else { return };
+        let mut woken =
+            std::mem::replace(&mut state.queue.sleepers.woken, SPARE.try_with(Cell::take).unwrap_or_default());
+        self.0 = None;
+        woken.drain(..).for_each(Waker::wake);
+        _ = SPARE.try_with(|spare| spare.set(woken));
+    }
+}
+
+impl Drop for Locked<'_> {
+    #[inline(always)]
+    fn drop(&mut self) {
+        if self.state().is_some_and(|state| !state.queue.sleepers.woken.is_empty()) {
+            self.unlock_and_wake();
+        }
+    }
+}
+
 /// What the reactor wakes.
 struct Attendant(Weak<Shared>);
 
@@ -72,32 +104,19 @@ impl Shared {
     }
 
     /// Runs `call` under the lock, and then wakes those that it has something for.
-    #[inline]
+    #[inline(always)]
     pub(super) fn with<T>(&self, call: impl FnOnce(&mut State) -> T) -> T {
-        self.try_with(call).expect("a connection has its state while it has a handle")
+        let mut locked = self.lock();
+        call(locked.state().expect("a connection has its state while it has a handle"))
     }
 
-    #[inline]
-    fn try_with<T>(&self, call: impl FnOnce(&mut State) -> T) -> Option<T> {
-        thread_local! {
-            /// Takes the place of the list of wakers, so that waking allocates nothing.
-            static SPARE: Cell<Vec<Waker>> = const { Cell::new(Vec::new()) };
-        }
-        let mut guard = lock(&self.state);
-        let state = guard.as_mut()?;
-        let outcome = call(state);
-        if !state.queue.sleepers.woken.is_empty() {
-            let spare = SPARE.try_with(Cell::take).unwrap_or_default();
-            let mut woken = std::mem::replace(&mut state.queue.sleepers.woken, spare);
-            drop(guard);
-            woken.drain(..).for_each(Waker::wake);
-            _ = SPARE.try_with(|spare| spare.set(woken));
-        }
-        Some(outcome)
+    #[inline(always)]
+    fn lock(&self) -> Locked<'_> {
+        Locked(Some(lock(&self.state)))
     }
 
     fn attend(&self) {
-        let is_done = self.try_with(|state| {
+        let is_done = self.lock().state().map(|state| {
             let until = state.lingering.as_ref().map(|&(until, _)| until);
             state.queue.attend(until);
             state.drive_protocol();

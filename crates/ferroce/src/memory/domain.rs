@@ -34,7 +34,8 @@ impl Pd {
         self.memory().register(memory)
     }
 
-    /// As [`register`](Self::register), for memory that can only be read and sent: a `Bytes`, an `Arc<[u8]>`, an `Mmap`.
+    /// As [`register`](Self::register), for memory that can only be read and sent: a `Bytes`, an `Arc<[u8]>`, an
+    /// `Mmap`.
     pub fn register_shared<T: AsRef<[u8]> + Send + 'static>(&self, memory: T) -> Result<Frozen, Refused<T>> {
         self.memory().register_shared(memory)
     }

@@ -154,12 +154,23 @@ impl Local {
     }
 
     /// Makes sure that QPs of `pd` can use it, since a device answers any other memory by breaking the QP.
-    /// Memory of another device is registered here too, unless that would give peers a key.
+    /// Memory of another device is registered here too, unless that would give peers a key. Returns its
+    /// [`len`](Self::len).
     #[inline]
-    pub(crate) fn admit(&self, pd: &Pd) -> crate::Result<()> {
-        self.pieces().iter().try_for_each(|piece| match piece.extent() {
-            Some((region, _)) if !region.pd.is(pd) => region.mr_in(pd, !matches!(piece, Self::Span(_))).map(drop),
-            _ => Ok(()),
+    pub(crate) fn admit(&self, pd: &Pd) -> crate::Result<usize> {
+        match self {
+            Self::Buf(buf) if buf.region.pd.is(pd) => Ok(buf.used()),
+            _ => self.admit_pieces(pd),
+        }
+    }
+
+    fn admit_pieces(&self, pd: &Pd) -> crate::Result<usize> {
+        self.pieces().iter().try_fold(0, |len, piece| {
+            let Some((region, range)) = piece.extent() else { return Ok(len) };
+            if !region.pd.is(pd) {
+                region.mr_in(pd, !matches!(piece, Self::Span(_)))?;
+            }
+            Ok(len + range.len())
         })
     }
 
@@ -167,8 +178,8 @@ impl Local {
     ///
     /// # Safety
     ///
-    /// While a request holds one of the spans, it is not used, and dropped only by [`retire`](Self::retire). The program
-    /// gets none of them.
+    /// While a request holds one of the spans, it is not used, and dropped only by [`retire`](Self::retire). The
+    /// program gets none of them.
     pub(crate) unsafe fn spans(&self, limit: usize, filled: bool) -> Result<Vec<Span>, &'static str> {
         let mut spans = Vec::new();
         for piece in self.pieces() {

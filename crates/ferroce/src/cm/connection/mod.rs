@@ -221,7 +221,7 @@ impl Connection {
         let key = self.shared().with(|state| {
             check_plain(state)?;
             let request = Request::send(state.queue.buffers.copy(data)?);
-            state.queue.submit(if len <= self.handle.max_inline { request.inline() } else { request })
+            state.queue.submit(if len <= self.handle.max_inline { request.inline() } else { request }, len)
         })?;
         match self.outcome(key, mode).await? {
             sent if sent.status() == WcStatus::Flushed => Err(self.shared().with(|state| state.queue.ended())),
@@ -242,14 +242,14 @@ impl Connection {
     }
 
     /// Queues a request, and returns the key of its outcome.
-    #[inline]
+    #[inline(always)]
     fn start(&self, request: Request<'_>) -> Result<usize> {
-        request.local().admit(self.pd())?;
+        let len = request.local().admit(self.pd())?;
         self.shared().with(|state| {
             if state.protocol.is_some() && request.takes_receive() {
                 check_plain(state)?;
             }
-            state.queue.submit(request)
+            state.queue.submit(request, len)
         })
     }
 

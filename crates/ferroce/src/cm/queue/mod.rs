@@ -181,15 +181,17 @@ impl Queue {
         if self.is_open() { Ok(()) } else { Err(self.ended()) }
     }
 
-    /// Queues a request of the program's, and returns the key of its outcome.
-    #[inline]
-    pub(super) fn submit(&mut self, request: Request<'_>) -> Result<usize> {
+    /// Queues a request of the program's, whose memory has `len` bytes, and returns the key of its outcome.
+    #[inline(always)]
+    pub(super) fn submit(&mut self, request: Request<'_>, len: usize) -> Result<usize> {
         self.check_open()?;
-        let request = request.into_owned(|bytes| self.buffers.copy(bytes))?;
-        let is_short = request.local().len() <= SHORT;
-        let key = self.sends.submit(request, self.max_transfer)?;
+        let key = if len > self.max_transfer && request.can_split() {
+            self.sends.submit_in_parts(request, self.max_transfer)?
+        } else {
+            self.sends.submit(request.into_owned(|bytes| self.buffers.copy(bytes))?)
+        };
         // While the CQ is not armed, the next poll is due within `RECHECK`, and posts what is held back.
-        if !(self.sends.expects_more() && is_short && !self.is_armed) {
+        if !(self.sends.expects_more() && len <= SHORT && !self.is_armed) {
             self.post();
         }
         Ok(key)
@@ -268,7 +270,7 @@ impl Queue {
         count == BURST
     }
 
-    #[inline]
+    #[inline(always)]
     fn file(&mut self, completion: Completion) {
         let failure = completion.result().err();
         self.heard = true;

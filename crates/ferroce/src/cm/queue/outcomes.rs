@@ -39,7 +39,7 @@ impl<T> Outcomes<T> {
     }
 
     /// Stores the result of an open key, and wakes its waiter.
-    #[inline]
+    #[inline(always)]
     pub(in crate::cm) fn settle(&mut self, key: usize, outcome: T, sleepers: &mut Sleepers) {
         self.open -= 1;
         match self.slots[key] {
@@ -56,7 +56,7 @@ impl<T> Outcomes<T> {
     }
 
     /// The result, which frees the key. Otherwise the holder of `ticket` will be woken for it.
-    #[inline]
+    #[inline(always)]
     pub(in crate::cm) fn take(&mut self, key: usize, ticket: Ticket) -> Option<T> {
         if let Slot::Awaited(waiter) = &mut self.slots[key] {
             *waiter = ticket;

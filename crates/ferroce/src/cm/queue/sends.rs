@@ -61,21 +61,24 @@ impl Sends {
         std::mem::take(&mut self.outcomes.more_are_ready) && self.backlog.len() < BATCH
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn push(&mut self, request: Request<'static>, purpose: Purpose) {
         self.payloads += usize::from(purpose == Purpose::Payload);
         self.backlog.push_back(request);
         self.purposes.push_back(purpose);
     }
 
-    /// Queues a request of the program's, in parts of at most `limit` bytes, and returns the key of its outcome.
-    #[inline]
-    pub(super) fn submit(&mut self, request: Request<'static>, limit: usize) -> Result<usize> {
-        if !request.exceeds(limit) {
-            let key = self.outcomes.open();
-            self.push(request, Purpose::Whole(key));
-            return Ok(key);
-        }
+    /// Queues a request of the program's, and returns the key of its outcome.
+    #[inline(always)]
+    pub(super) fn submit(&mut self, request: Request<'static>) -> usize {
+        let key = self.outcomes.open();
+        self.push(request, Purpose::Whole(key));
+        key
+    }
+
+    /// As [`submit`](Self::submit), in parts of at most `limit` bytes.
+    #[inline(never)]
+    pub(super) fn submit_in_parts(&mut self, request: Request<'_>, limit: usize) -> Result<usize> {
         // SAFETY: `splits` keeps the memory until every part has ended, or else retires it.
         let (local, parts) = unsafe { request.split(limit) }?;
         let key = self.outcomes.open();
@@ -118,14 +121,15 @@ impl Sends {
     }
 
     /// Takes the completion of the oldest request. All are signaled, and a send queue completes in order.
-    #[inline]
+    #[inline(always)]
     pub(super) fn complete(&mut self, completion: Completion, sleepers: &mut Sleepers) {
-        if let Some(purpose) = self.purposes.pop_front() {
-            self.settle(purpose, Ok(completion), sleepers);
+        match self.purposes.pop_front() {
+            Some(Purpose::Whole(key)) => self.outcomes.settle(key, Ok(completion), sleepers),
+            Some(purpose) => self.settle(purpose, Ok(completion), sleepers),
+            None => {}
         }
     }
 
-    #[inline]
     fn settle(&mut self, purpose: Purpose, outcome: Result<Completion>, sleepers: &mut Sleepers) {
         match purpose {
             Purpose::Whole(key) => self.outcomes.settle(key, outcome, sleepers),

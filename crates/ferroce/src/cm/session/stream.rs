@@ -54,7 +54,8 @@ crate::debug_as!(Stream, |stream| { connection: stream.connection });
 
 impl Stream {
     /// Takes over the messages of a connection, of which none may be unread or on its way. It does not wait for the
-    /// peer. Bytes go in messages of 32 KiB, or of [`max_message`](crate::ConnectionOptions::max_message) if that is more.
+    /// peer. Bytes go in messages of 32 KiB, or of [`max_message`](crate::ConnectionOptions::max_message) if that is
+    /// more.
     pub fn new(connection: Connection) -> Result<Self> {
         endpoint::take_over(&connection, true)?;
         Ok(Self { connection, unread: None.into(), reader: Ticket::default(), writer: Ticket::default() })

@@ -15,7 +15,7 @@ impl Request<'_> {
     }
 
     /// The same request, signaled and borrowing nothing: `copy` gives a buffer with its inline bytes.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn into_owned(self, copy: impl FnOnce(&[u8]) -> Result<Buf>) -> Result<Request<'static>> {
         let Self { id, opcode, addr, rkey, operands, rider, flags, local, bytes, room, needs } = self;
         let needs = match needs {
@@ -27,11 +27,10 @@ impl Request<'_> {
         Ok(Request { id, opcode, addr, rkey, operands, rider, flags, local, bytes: &[], room, needs })
     }
 
-    /// Whether it is a READ or WRITE of more than `limit` bytes, which [`split`](Self::split) can cut up.
+    /// Whether it is a READ or WRITE that [`split`](Self::split) can cut up.
     #[inline]
-    pub(crate) fn exceeds(&self, limit: usize) -> bool {
-        self.local.len() > limit
-            && matches!((self.opcode, self.needs), (WcOpcode::Read | WcOpcode::Write, Needs::Nothing))
+    pub(crate) fn can_split(&self) -> bool {
+        matches!((self.opcode, self.needs), (WcOpcode::Read | WcOpcode::Write, Needs::Nothing))
             && !self.flags.contains(SendFlags::INLINE)
     }
 
