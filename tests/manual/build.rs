@@ -3,8 +3,17 @@
 use std::path::Path;
 use std::{env, fs, io};
 
-const PAGES: &[&str] =
-    &["docs/api.md", "docs/laboratory.md", "README.md", "docs/scenarios.md", "docs/hardware.md", "docs/options.md"];
+/// The README and the pages for users, as paths from the repository's root.
+fn pages() -> io::Result<Vec<String>> {
+    println!("cargo::rerun-if-changed=../../docs");
+    let mut pages = vec!["README.md".to_owned()];
+    for entry in fs::read_dir("../../docs")? {
+        pages.push(format!("docs/{}", entry?.file_name().display()));
+    }
+    pages.retain(|page| page.ends_with(".md"));
+    pages.sort();
+    Ok(pages)
+}
 
 /// A fenced block of Rust, with what the comments above it say.
 #[derive(Default)]
@@ -43,7 +52,7 @@ fn blocks(page: &str, text: &str) -> Vec<Block> {
 
 fn main() -> io::Result<()> {
     let (mut modules, mut programs) = (String::new(), String::new());
-    for (nth, page) in PAGES.iter().enumerate() {
+    for (nth, page) in pages()?.iter().enumerate() {
         let path = Path::new("../..").join(page);
         println!("cargo::rerun-if-changed={}", path.display());
         let (whole, parts): (Vec<_>, Vec<_>) =
