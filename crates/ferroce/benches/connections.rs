@@ -19,7 +19,7 @@ use tokio::runtime::Runtime;
 
 type Result<T = ()> = std::result::Result<T, Box<dyn std::error::Error + Send + Sync>>;
 
-const ROUNDS: usize = 15;
+const ROUNDS: usize = 7;
 const MIB: usize = 1 << 20;
 
 fn main() -> Result {
@@ -109,9 +109,10 @@ fn writes(runtime: &Runtime, options: &ConnectionOptions, address: SocketAddr) -
     let mut qp = pd.rc_qp(&cq, &QpOptions::new())?;
     let link = options.connect_qp(&mut qp, address)?;
     let raw_remote = RemoteRegion::from_bytes(link.private_data())?;
+    // An idle connection arms its CQ, after which the soft device is slower for 20 ms. A round has to outlast that.
     let rows = [
-        ("64-byte WRITEs, 64 in flight, millions a second", 64, 64, 64_000, 1e-6),
-        ("1 MiB WRITEs, 4 in flight, GB/s", MIB, 4, 200, MIB as f64 * 1e-9),
+        ("64-byte WRITEs, 64 in flight, millions a second", 64, 64, 1_280_000, 1e-6),
+        ("1 MiB WRITEs, 4 in flight, GB/s", MIB, 4, 1000, MIB as f64 * 1e-9),
     ];
     for (title, len, depth, count, scale) in rows {
         let pool = pd.pool(depth, len)?;
