@@ -130,6 +130,10 @@ impl From<&DeviceAttr> for ibv_device_attr_ex {
             orig_attr: base,
             odp_caps: flag(has(Capabilities::ON_DEMAND_PAGING), odp_caps),
             completion_timestamp_mask: flag(has(Capabilities::CQ_TIMESTAMPS), u64::MAX),
+            cq_mod_caps: flag(
+                has(Capabilities::CQ_MODERATION),
+                ibv_cq_moderation_caps { max_cq_count: u16::MAX, max_cq_period: 0xfff },
+            ),
             hca_core_clock: device.clock_khz,
             device_cap_flags_ex: u64::from(base.device_cap_flags)
                 | flag(has(Capabilities::ATOMIC_WRITE), IB_UVERBS_DEVICE_ATOMIC_WRITE),
