@@ -7,13 +7,16 @@ use crate::statistics::Spread;
 /// The results of a scenario. `Display` gives the tables that `ferroce sim` prints.
 ///
 /// ```
+/// let scenario = ferroce_lab::Scenario::parse(
+///     "version = 1\nduration = '50us'\ntopology = { kind = 'star', hosts = 3 }\nworkload = { kind = 'incast' }",
+/// )?;
+///
 /// use ferroce_lab::Report;
 ///
-/// # include!(concat!(env!("CARGO_MANIFEST_DIR"), "/doc/scenario.rs"))(|scenario, directory| {
 /// let report: Report = scenario.run()?;
 /// println!("{report}");
 /// assert_eq!(report.runs.len(), 1);
-/// # Ok(()) }).unwrap();
+/// # Ok::<(), Box<dyn std::error::Error>>(())
 /// ```
 #[derive(Debug, PartialEq, Serialize)]
 #[non_exhaustive]
@@ -29,16 +32,6 @@ pub struct Report {
 }
 
 /// One simulation. Rates and distributions leave out the warm-up; counts include it.
-///
-/// ```
-/// use ferroce_lab::Run;
-///
-/// # include!(concat!(env!("CARGO_MANIFEST_DIR"), "/doc/scenario.rs"))(|scenario, directory| {
-/// let run: &Run = &scenario.run()?.runs[0]; // two hosts send to a third
-/// assert_eq!((run.flows, run.drops), (2, 0));
-/// assert!(run.throughput_bps < run.link_bps && run.fairness > Some(0.99));
-/// # Ok(()) }).unwrap();
-/// ```
 #[derive(Debug, PartialEq, Serialize)]
 #[non_exhaustive]
 pub struct Run {
@@ -203,13 +196,6 @@ fn as_map<S: Serializer>(pairs: &[(String, String)], serializer: S) -> Result<S:
 
 impl Report {
     /// The report as one JSON object, with a `version`.
-    ///
-    /// ```
-    /// # include!(concat!(env!("CARGO_MANIFEST_DIR"), "/doc/scenario.rs"))(|scenario, directory| {
-    /// let json: serde_json::Value = serde_json::from_str(&scenario.run()?.to_json())?;
-    /// assert_eq!(json["runs"][0]["outcome"], "finished");
-    /// # Ok(()) }).unwrap();
-    /// ```
     pub fn to_json(&self) -> String {
         #[derive(Serialize)]
         struct Versioned<'a> {

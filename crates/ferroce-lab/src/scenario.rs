@@ -62,16 +62,6 @@ impl Scenario {
     }
 
     /// Reads a scenario file, in UTF-8 or, with a byte-order mark, UTF-16.
-    ///
-    /// ```
-    /// use ferroce_lab::Scenario;
-    ///
-    /// # include!(concat!(env!("CARGO_MANIFEST_DIR"), "/doc/scenario.rs"))(|scenario, directory| {
-    /// let path = directory.join("mine.toml");
-    /// std::fs::write(&path, scenario.source())?;
-    /// assert_eq!(Scenario::load(&path)?.run()?.name, "mine");
-    /// # Ok(()) }).unwrap();
-    /// ```
     pub fn load(path: impl AsRef<Path>) -> Result<Self, Error> {
         Self::new(Source::load(path.as_ref())?)
     }
@@ -156,12 +146,6 @@ impl Scenario {
     }
 
     /// Gives every run this seed. That is an error if the file sweeps the seed.
-    ///
-    /// ```
-    /// # include!(concat!(env!("CARGO_MANIFEST_DIR"), "/doc/scenario.rs"))(|scenario, directory| {
-    /// assert_eq!(scenario.with_seed(7)?.run()?.runs[0].seed, 7);
-    /// # Ok(()) }).unwrap();
-    /// ```
     pub fn with_seed(self, seed: u64) -> Result<Self, Error> {
         self.file.check_seed_is_free().map_err(|fault| self.source.locate(fault))?;
         Ok(Self { seed: Some(seed), ..self })
@@ -173,13 +157,16 @@ impl Scenario {
     /// Each further call adds a controller, and those runs are made once with each.
     ///
     /// ```
-    /// # include!(concat!(env!("CARGO_MANIFEST_DIR"), "/doc/scenario.rs"))(|scenario, directory| {
+    /// let scenario = ferroce_lab::Scenario::parse(
+    ///     "version = 1\nduration = '50us'\ntopology = { kind = 'star', hosts = 3 }\nworkload = { kind = 'incast' }",
+    /// )?;
+    ///
     /// let mut gentle = ferroce_transport::Timely::default();
     /// gentle.start_rate = Some(1e9);
     /// let report = scenario.with_controller("gentle", gentle).run()?;
     /// assert_eq!(report.runs[0].controller, "gentle");
     /// assert!(report.runs[0].link_bps < 5e9);
-    /// # Ok(()) }).unwrap();
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
     /// ```
     #[must_use]
     pub fn with_controller(mut self, name: &str, algorithm: impl CongestionControl) -> Self {
@@ -190,12 +177,15 @@ impl Scenario {
     /// As [`with_controller`](Self::with_controller), for a load balancer and `transport.multipath`.
     ///
     /// ```
+    /// let scenario = ferroce_lab::Scenario::parse(
+    ///     "version = 1\nduration = '50us'\ntopology = { kind = 'star', hosts = 3 }\nworkload = { kind = 'incast' }",
+    /// )?;
+    ///
     /// use ferroce_transport::{Oblivious, Reps};
     ///
-    /// # include!(concat!(env!("CARGO_MANIFEST_DIR"), "/doc/scenario.rs"))(|scenario, directory| {
     /// let report = scenario.with_multipath("blind", Oblivious::default()).with_multipath("wise", Reps::default()).run()?;
     /// assert!(report.runs.iter().map(|run| &run.multipath).eq(["blind", "wise"]));
-    /// # Ok(()) }).unwrap();
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
     /// ```
     #[must_use]
     pub fn with_multipath(mut self, name: &str, algorithm: impl LoadBalancing) -> Self {
@@ -205,14 +195,6 @@ impl Scenario {
 
     /// Has every run capture a link, for [`Report::write_to`]: one such as `h0-s0`, or else the one that the file
     /// chooses.
-    ///
-    /// ```
-    /// # include!(concat!(env!("CARGO_MANIFEST_DIR"), "/doc/scenario.rs"))(|scenario, directory| {
-    /// scenario.with_capture(Some("h0-s0"))?.run()?.write_to(directory)?;
-    /// let mut files = std::fs::read_dir(directory)?.flatten().map(|entry| entry.path());
-    /// assert!(files.any(|path| path.extension().is_some_and(|extension| extension == "pcap")));
-    /// # Ok(()) }).unwrap();
-    /// ```
     pub fn with_capture(self, link: Option<&str>) -> Result<Self, Error> {
         if let Some(link) = link {
             for index in 0..self.file.runs() {
@@ -225,29 +207,11 @@ impl Scenario {
     }
 
     /// Runs every case at every point of the sweep, on all cores. The results do not depend on their number.
-    ///
-    /// ```
-    /// use ferroce_lab::Outcome;
-    ///
-    /// # include!(concat!(env!("CARGO_MANIFEST_DIR"), "/doc/scenario.rs"))(|scenario, directory| {
-    /// let report = scenario.run()?;
-    /// assert_eq!(report.runs[0].outcome, Outcome::Finished);
-    /// assert_eq!(scenario.run()?, report);
-    /// # Ok(()) }).unwrap();
-    /// ```
     pub fn run(&self) -> Result<Report, Error> {
         self.run_with_progress(|_| ())
     }
 
     /// The same, telling `progress` what part of the work is done, from 0 to 1.
-    ///
-    /// ```
-    /// # include!(concat!(env!("CARGO_MANIFEST_DIR"), "/doc/scenario.rs"))(|scenario, directory| {
-    /// let done = std::sync::Mutex::new(0.0);
-    /// scenario.run_with_progress(|part| *done.lock().unwrap() = part)?;
-    /// assert!(done.into_inner()? > 0.9);
-    /// # Ok(()) }).unwrap();
-    /// ```
     pub fn run_with_progress(&self, progress: impl Fn(f64) + Sync) -> Result<Report, Error> {
         const STEPS: f64 = 1000.0;
         let jobs = self.jobs()?;

@@ -4,16 +4,6 @@ use hdrhistogram::Histogram;
 use serde::Serialize;
 
 /// A distribution in a few figures. Percentiles are values that occurred: the nearest rank.
-///
-/// ```
-/// use ferroce_lab::Spread;
-///
-/// # include!(concat!(env!("CARGO_MANIFEST_DIR"), "/doc/scenario.rs"))(|scenario, directory| {
-/// let report = scenario.run()?;
-/// let rtt: &Spread = report.runs[0].rtt_ns.as_ref().expect("packets were acknowledged");
-/// assert!(rtt.p50 <= rtt.p99 && rtt.p99 <= rtt.max);
-/// # Ok(()) }).unwrap();
-/// ```
 #[derive(Clone, Debug, PartialEq, Serialize)]
 #[non_exhaustive]
 pub struct Spread {

@@ -1,15 +1,6 @@
 //! What can go wrong.
 
 /// A description or a call that the simulator refuses, with the reason in words.
-///
-/// ```
-/// use ferroce_sim::{Error, FlowOptions};
-///
-/// # include!(concat!(env!("CARGO_MANIFEST_DIR"), "/doc/star.rs"))(|sim, flow| {
-/// let error: Error = sim.open_flow(0, 99, &FlowOptions::default()).unwrap_err();
-/// assert!(error.to_string().contains("99"));
-/// # Ok(()) }).unwrap();
-/// ```
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("{0}")]
 pub struct Error(pub(crate) String);

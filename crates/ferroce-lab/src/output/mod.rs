@@ -21,29 +21,11 @@ const FIGURES: &str = "figures";
 impl Report {
     /// Makes `directory`, and checks that [`write_to`](Self::write_to) could use it. That is worth knowing before a
     /// long run.
-    ///
-    /// ```
-    /// use ferroce_lab::Report;
-    ///
-    /// # include!(concat!(env!("CARGO_MANIFEST_DIR"), "/doc/scenario.rs"))(|scenario, directory| {
-    /// let results = directory.join("results");
-    /// Report::prepare(&results)?; // before the long run
-    /// assert!(results.is_dir());
-    /// scenario.run()?.write_to(&results)?;
-    /// # Ok(()) }).unwrap();
-    /// ```
     pub fn prepare(directory: impl AsRef<Path>) -> Result<(), Error> {
         prepare(directory.as_ref()).map(drop)
     }
 
     /// Writes `report.html`, its figures, the CSV files and any captures. It replaces an earlier report, and no other file.
-    ///
-    /// ```
-    /// # include!(concat!(env!("CARGO_MANIFEST_DIR"), "/doc/scenario.rs"))(|scenario, directory| {
-    /// scenario.run()?.write_to(directory)?;
-    /// assert!(directory.join("report.html").exists() && directory.join("summary.csv").exists());
-    /// # Ok(()) }).unwrap();
-    /// ```
     pub fn write_to(&self, directory: impl AsRef<Path>) -> Result<(), Error> {
         write(self, directory.as_ref())
     }

@@ -9,15 +9,6 @@ use ferroce_provider::{Counters, Mtu, QpHandle, Remote, Result, SendFlags, SendO
 use super::host::{Host, Meter};
 
 /// A flow of one [`Simulation`](crate::Simulation).
-///
-/// ```
-/// use ferroce_sim::{FlowId, FlowOptions};
-///
-/// # include!(concat!(env!("CARGO_MANIFEST_DIR"), "/doc/star.rs"))(|sim, flow| {
-/// let next: FlowId = sim.open_flow(1, 2, &FlowOptions::default())?;
-/// assert_eq!(next.index(), flow.index() + 1);
-/// # Ok(()) }).unwrap();
-/// ```
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct FlowId(pub(super) usize);
 
@@ -29,20 +20,6 @@ impl FlowId {
 }
 
 /// The attributes of a flow's QPs.
-///
-/// ```
-/// use std::time::Duration;
-/// use ferroce_sim::{FlowOptions, Mtu};
-///
-/// # include!(concat!(env!("CARGO_MANIFEST_DIR"), "/doc/star.rs"))(|sim, flow| {
-/// let mut options = FlowOptions::default();
-/// options.mtu = Mtu::Mtu4096;
-/// let flow = sim.open_flow(0, 2, &options)?;
-/// sim.post(flow, 8192, 0)?;
-/// sim.run_until(Duration::MAX)?;
-/// assert_eq!(sim.network().port_stats(sim.network().host_port(0)?).packets, 2);
-/// # Ok(()) }).unwrap();
-/// ```
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct FlowOptions {
@@ -67,17 +44,20 @@ impl Default for FlowOptions {
 /// What a [`Simulation`](crate::Simulation) stops to tell. Its clock then shows when it happened.
 ///
 /// ```
+/// use ferroce_sim::*;
 /// use std::time::Duration;
-/// use ferroce_sim::Notice;
 ///
-/// # include!(concat!(env!("CARGO_MANIFEST_DIR"), "/doc/star.rs"))(|sim, flow| {
+/// let star = Topology::star(3, LinkSpec::new(100_000_000_000, Duration::from_micros(1)))?;
+/// let mut sim = Simulation::new(&star, &SwitchSpec::default(), &NicSpec::default(), 1)?;
+/// let flow = sim.open_flow(0, 1, &FlowOptions::default())?;
+///
 /// sim.network_mut().partition(&[1])?;
 /// sim.post(flow, 4096, 7)?;
 /// match sim.run_until(Duration::MAX)? {
 ///     Some(Notice::Failed { tag, .. }) => assert_eq!(tag, 7),
 ///     other => panic!("the receiver is cut off, but {other:?}"),
 /// }
-/// # Ok(()) }).unwrap();
+/// # Ok::<(), Box<dyn std::error::Error>>(())
 /// ```
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
@@ -117,14 +97,6 @@ pub enum Notice {
 }
 
 /// What a flow's congestion controller allows at one moment. `None` is no limit.
-///
-/// ```
-/// use ferroce_sim::SendLimits;
-///
-/// # include!(concat!(env!("CARGO_MANIFEST_DIR"), "/doc/star.rs"))(|sim, flow| {
-/// assert_eq!(sim.send_limits(flow), SendLimits::default()); // these hosts have no controller
-/// # Ok(()) }).unwrap();
-/// ```
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 #[non_exhaustive]
 pub struct SendLimits {

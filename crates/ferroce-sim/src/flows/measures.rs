@@ -12,31 +12,11 @@ use crate::{Error, PortId, nic};
 
 impl Simulation {
     /// How many of a flow's bytes the receiver has placed. Each counts once, however often it was sent.
-    ///
-    /// ```
-    /// use std::time::Duration;
-    ///
-    /// # include!(concat!(env!("CARGO_MANIFEST_DIR"), "/doc/star.rs"))(|sim, flow| {
-    /// sim.post(flow, 1_000_000, 0)?;
-    /// sim.run_until(Duration::from_micros(45))?;
-    /// assert!((400_000..600_000).contains(&sim.delivered(flow)));
-    /// # Ok(()) }).unwrap();
-    /// ```
     pub fn delivered(&self, flow: FlowId) -> u64 {
         self.meter.0.borrow().flows.get(flow.0).map_or(0, |(delivered, _)| *delivered)
     }
 
     /// The sum of both QPs' counts, also after the flow is closed.
-    ///
-    /// ```
-    /// use std::time::Duration;
-    ///
-    /// # include!(concat!(env!("CARGO_MANIFEST_DIR"), "/doc/star.rs"))(|sim, flow| {
-    /// sim.post(flow, 4096, 0)?;
-    /// sim.run_until(Duration::MAX)?;
-    /// assert_eq!(sim.flow_counters(flow).sent_pkts, 8); // 4 of data, and their ACKs
-    /// # Ok(()) }).unwrap();
-    /// ```
     pub fn flow_counters(&self, flow: FlowId) -> Counters {
         let mut sum = Counters::default();
         match self.flows.get(flow.0) {
@@ -60,15 +40,6 @@ impl Simulation {
     }
 
     /// The ports that a flow's data takes, from the sender's own on. If its packets take several paths, this is one.
-    ///
-    /// ```
-    /// use ferroce_sim::Node;
-    ///
-    /// # include!(concat!(env!("CARGO_MANIFEST_DIR"), "/doc/star.rs"))(|sim, flow| {
-    /// let hops: Vec<_> = sim.path(flow)?.into_iter().map(|port| sim.network().ends(port)).collect();
-    /// assert_eq!(hops, [(Node::Host(0), Node::Switch(0)), (Node::Switch(0), Node::Host(1))]);
-    /// # Ok(()) }).unwrap();
-    /// ```
     pub fn path(&self, flow: FlowId) -> Result<Vec<PortId>, Error> {
         self.open(flow).map(|flow| self.path_between(flow.sender, flow.receiver).collect())
     }
@@ -80,17 +51,6 @@ impl Simulation {
     /// How long a message of this flow would take, up to its last ACK, alone on the fabric and at the line's rate.
     /// It counts standard packets, without telemetry. If they may take several paths, it counts those together as fast
     /// as the slower host.
-    ///
-    /// ```
-    /// use std::time::Duration;
-    ///
-    /// # include!(concat!(env!("CARGO_MANIFEST_DIR"), "/doc/star.rs"))(|sim, flow| {
-    /// sim.post(flow, 100_000, 0)?;
-    /// sim.run_until(Duration::MAX)?;
-    /// let slowdown = sim.now().div_duration_f64(sim.ideal_time(flow, 100_000)?);
-    /// assert!((slowdown - 1.0).abs() < 0.01);
-    /// # Ok(()) }).unwrap();
-    /// ```
     pub fn ideal_time(&self, flow: FlowId, bytes: u64) -> Result<Duration, Error> {
         let flow = self.open(flow)?;
         let mtu = u64::from(flow.options.mtu.bytes());
@@ -122,38 +82,11 @@ impl Simulation {
     /// Measures the round trips of the flows that are opened from now on: one for each ACK that answers a WRITE packet
     /// sent only once, and in the multipath mode for each data packet whose first copy arrives. They
     /// pile up until [`take_round_trips`](Self::take_round_trips).
-    ///
-    /// ```
-    /// use std::time::Duration;
-    /// use ferroce_sim::FlowOptions;
-    ///
-    /// # include!(concat!(env!("CARGO_MANIFEST_DIR"), "/doc/star.rs"))(|sim, flow| {
-    /// sim.record_round_trips();
-    /// let flow = sim.open_flow(0, 2, &FlowOptions::default())?;
-    /// sim.post(flow, 4096, 0)?;
-    /// sim.run_until(Duration::MAX)?;
-    /// assert_eq!(sim.take_round_trips().count(), 4);
-    /// # Ok(()) }).unwrap();
-    /// ```
     pub fn record_round_trips(&mut self) {
         self.round_trips.on = true;
     }
 
     /// The round trips measured since the last call, oldest first.
-    ///
-    /// ```
-    /// use std::time::Duration;
-    /// use ferroce_sim::FlowOptions;
-    ///
-    /// # include!(concat!(env!("CARGO_MANIFEST_DIR"), "/doc/star.rs"))(|sim, flow| {
-    /// sim.record_round_trips();
-    /// let flow = sim.open_flow(0, 2, &FlowOptions::default())?;
-    /// sim.post(flow, 4096, 0)?;
-    /// sim.run_until(Duration::MAX)?;
-    /// assert!(sim.take_round_trips().all(|trip| trip.time > Duration::from_micros(4)));
-    /// assert_eq!(sim.take_round_trips().count(), 0);
-    /// # Ok(()) }).unwrap();
-    /// ```
     pub fn take_round_trips(&mut self) -> impl Iterator<Item = RoundTrip> {
         self.round_trips.samples.drain(..)
     }

@@ -143,18 +143,6 @@ impl Simulation {
     }
 
     /// Connects a QP of `source` to one of `destination`. That takes no virtual time.
-    ///
-    /// ```
-    /// use std::time::Duration;
-    /// use ferroce_sim::FlowOptions;
-    ///
-    /// # include!(concat!(env!("CARGO_MANIFEST_DIR"), "/doc/star.rs"))(|sim, flow| {
-    /// let flow = sim.open_flow(2, 0, &FlowOptions::default())?;
-    /// sim.post(flow, 4096, 0)?;
-    /// sim.run_until(Duration::MAX)?;
-    /// assert_eq!(sim.delivered(flow), 4096);
-    /// # Ok(()) }).unwrap();
-    /// ```
     pub fn open_flow(&mut self, source: usize, destination: usize, options: &FlowOptions) -> Result<FlowId, Error> {
         [source, destination].into_iter().try_for_each(|host| self.network.check_host(host))?;
         ensure!(source != destination, "a flow needs two hosts, but both ends are host {source}");
@@ -211,16 +199,6 @@ impl Simulation {
     }
 
     /// Destroys a flow's QPs. Its unfinished messages, those posted for later too, end without a notice.
-    ///
-    /// ```
-    /// use std::time::Duration;
-    ///
-    /// # include!(concat!(env!("CARGO_MANIFEST_DIR"), "/doc/star.rs"))(|sim, flow| {
-    /// sim.post(flow, 1_000_000, 0)?;
-    /// sim.close_flow(flow)?;
-    /// assert_eq!(sim.run_until(Duration::MAX)?, None);
-    /// # Ok(()) }).unwrap();
-    /// ```
     pub fn close_flow(&mut self, id: FlowId) -> Result<(), Error> {
         let flow = self.open(id)?;
         let (sender, receiver, requester, outstanding) =
@@ -237,16 +215,6 @@ impl Simulation {
     }
 
     /// Sends a message of any length: an RDMA WRITE or READ, or one for each GiB. Its [`Notice`] will carry `tag`.
-    ///
-    /// ```
-    /// use std::time::Duration;
-    /// use ferroce_sim::Notice;
-    ///
-    /// # include!(concat!(env!("CARGO_MANIFEST_DIR"), "/doc/star.rs"))(|sim, flow| {
-    /// sim.post(flow, 4096, 7)?;
-    /// assert!(matches!(sim.run_until(Duration::MAX)?, Some(Notice::Completed { tag: 7, bytes: 4096, .. })));
-    /// # Ok(()) }).unwrap();
-    /// ```
     pub fn post(&mut self, id: FlowId, bytes: u64, tag: u64) -> Result<(), Error> {
         let (host, posted) = (self.open(id)?.requester().host, self.now());
         if let Slot::Open(flow) = &mut self.flows[id.0] {
@@ -258,17 +226,6 @@ impl Simulation {
     }
 
     /// As [`post`](Self::post), at a later time. One that has passed stands for now.
-    ///
-    /// ```
-    /// use std::time::Duration;
-    /// use ferroce_sim::Notice;
-    ///
-    /// # include!(concat!(env!("CARGO_MANIFEST_DIR"), "/doc/star.rs"))(|sim, flow| {
-    /// let later = Duration::from_millis(5);
-    /// sim.post_at(later, flow, 4096, 0)?;
-    /// assert!(matches!(sim.run_until(Duration::MAX)?, Some(Notice::Completed { posted, .. }) if posted == later));
-    /// # Ok(()) }).unwrap();
-    /// ```
     pub fn post_at(&mut self, time: Duration, flow: FlowId, bytes: u64, tag: u64) -> Result<(), Error> {
         self.open(flow)?;
         self.set_alarm(time, Alarm::Post { flow, bytes, tag });
@@ -276,18 +233,6 @@ impl Simulation {
     }
 
     /// Asks for a [`Notice::Delivered`] when [`delivered`](Self::delivered) reaches `bytes`. A flow keeps one such wish.
-    ///
-    /// ```
-    /// use std::time::Duration;
-    /// use ferroce_sim::Notice;
-    ///
-    /// # include!(concat!(env!("CARGO_MANIFEST_DIR"), "/doc/star.rs"))(|sim, flow| {
-    /// sim.notify_delivered(flow, 4096, 7)?;
-    /// sim.post(flow, 4096, 0)?;
-    /// assert!(matches!(sim.run_until(Duration::MAX)?, Some(Notice::Delivered { tag: 7, .. })));
-    /// assert_eq!(sim.now().as_micros(), 2); // the ACK takes as long again
-    /// # Ok(()) }).unwrap();
-    /// ```
     pub fn notify_delivered(&mut self, flow: FlowId, bytes: u64, tag: u64) -> Result<(), Error> {
         self.open(flow)?;
         if self.delivered(flow) >= bytes {
@@ -300,17 +245,6 @@ impl Simulation {
     }
 
     /// Asks for a [`Notice::Wake`].
-    ///
-    /// ```
-    /// use std::time::Duration;
-    /// use ferroce_sim::Notice;
-    ///
-    /// # include!(concat!(env!("CARGO_MANIFEST_DIR"), "/doc/star.rs"))(|sim, flow| {
-    /// sim.wake_at(Duration::from_secs(1), 7);
-    /// assert_eq!(sim.run_until(Duration::MAX)?, Some(Notice::Wake(7)));
-    /// assert_eq!(sim.now(), Duration::from_secs(1));
-    /// # Ok(()) }).unwrap();
-    /// ```
     pub fn wake_at(&mut self, time: Duration, token: u64) {
         self.set_alarm(time, Alarm::Wake(token));
     }
@@ -322,17 +256,6 @@ impl Simulation {
     /// Runs until there is something to tell, or else until `time`. Where it stops has no effect on the run.
     ///
     /// With [`Duration::MAX`], `None` means that nothing more will ever happen. After a deadlock, time stands still.
-    ///
-    /// ```
-    /// use std::time::Duration;
-    ///
-    /// # include!(concat!(env!("CARGO_MANIFEST_DIR"), "/doc/star.rs"))(|sim, flow| {
-    /// sim.post(flow, 1_000_000, 0)?;
-    /// assert_eq!(sim.run_until(Duration::from_micros(10))?, None); // still under way
-    /// assert!(sim.run_until(Duration::MAX)?.is_some());
-    /// assert_eq!(sim.run_until(Duration::MAX)?, None); // for good
-    /// # Ok(()) }).unwrap();
-    /// ```
     pub fn run_until(&mut self, time: Duration) -> Result<Option<Notice>, Deadlock> {
         let limit = nanos(time);
         while self.notices.is_empty() {

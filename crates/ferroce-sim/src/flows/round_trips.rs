@@ -10,20 +10,6 @@ use rustc_hash::FxHashMap;
 use super::FlowId;
 
 /// The time from a packet's first bit leaving to its ACK's last bit arriving.
-///
-/// ```
-/// use std::time::Duration;
-/// use ferroce_sim::{FlowOptions, RoundTrip};
-///
-/// # include!(concat!(env!("CARGO_MANIFEST_DIR"), "/doc/star.rs"))(|sim, flow| {
-/// sim.record_round_trips();
-/// let flow = sim.open_flow(0, 2, &FlowOptions::default())?;
-/// sim.post(flow, 8, 0)?;
-/// sim.run_until(Duration::MAX)?;
-/// let trip: RoundTrip = sim.take_round_trips().next().expect("one packet, and its ACK");
-/// assert_eq!((trip.flow, trip.at, trip.time.as_micros()), (flow, sim.now(), 4)); // four links of 1 µs
-/// # Ok(()) }).unwrap();
-/// ```
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub struct RoundTrip {

@@ -10,17 +10,20 @@ use crate::{Error, Node};
 /// A change to some links at a set time. What is `None` stays as it is.
 ///
 /// ```
+/// use ferroce_sim::*;
 /// use std::time::Duration;
-/// use ferroce_sim::{LinkEvent, Node};
 ///
-/// # include!(concat!(env!("CARGO_MANIFEST_DIR"), "/doc/star.rs"))(|sim, flow| {
+/// let star = Topology::star(3, LinkSpec::new(100_000_000_000, Duration::from_micros(1)))?;
+/// let mut sim = Simulation::new(&star, &SwitchSpec::default(), &NicSpec::default(), 1)?;
+/// let flow = sim.open_flow(0, 1, &FlowOptions::default())?;
+///
 /// let mut slower = LinkEvent::between(Duration::from_micros(10), Node::Host(1), Node::Switch(0));
 /// slower.rate = Some(10_000_000_000);
 /// sim.network_mut().schedule(&slower)?;
 /// sim.post(flow, 1_000_000, 0)?;
 /// sim.run_until(Duration::MAX)?;
 /// assert!(sim.now() > Duration::from_micros(750)); // in place of 90
-/// # Ok(()) }).unwrap();
+/// # Ok::<(), Box<dyn std::error::Error>>(())
 /// ```
 #[derive(Clone, Copy, Debug, PartialEq)]
 #[non_exhaustive]

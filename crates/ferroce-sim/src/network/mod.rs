@@ -96,10 +96,13 @@ pub(crate) enum Call {
 /// The links and switches of a running fabric: their statistics, taps and faults.
 ///
 /// ```
+/// use ferroce_sim::*;
 /// use std::time::Duration;
-/// use ferroce_sim::Network;
 ///
-/// # include!(concat!(env!("CARGO_MANIFEST_DIR"), "/doc/star.rs"))(|sim, flow| {
+/// let star = Topology::star(3, LinkSpec::new(100_000_000_000, Duration::from_micros(1)))?;
+/// let mut sim = Simulation::new(&star, &SwitchSpec::default(), &NicSpec::default(), 1)?;
+/// let flow = sim.open_flow(0, 1, &FlowOptions::default())?;
+///
 /// sim.post(flow, 4096, 0)?;
 /// while sim.run_until(Duration::MAX)?.is_some() {}
 ///
@@ -108,7 +111,7 @@ pub(crate) enum Call {
 /// assert_eq!(network.link(network.host_port(0)?).rate, 100_000_000_000);
 /// assert_eq!(network.ports().map(|port| network.port_stats(port).packets).sum::<u64>(), network.hops());
 /// assert_eq!((network.packets_under_way(), network.deadlock()), (0, None));
-/// # Ok(()) }).unwrap();
+/// # Ok::<(), Box<dyn std::error::Error>>(())
 /// ```
 pub struct Network {
     event_queue: EventQueue<Event>,

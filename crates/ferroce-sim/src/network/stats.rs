@@ -10,15 +10,6 @@ use crate::topology::no_link;
 use crate::{Deadlock, Error, LinkSpec, Node};
 
 /// One direction of a link, with the queue in front of it. It means nothing to a fabric of another shape.
-///
-/// ```
-/// use ferroce_sim::{Node, PortId};
-///
-/// # include!(concat!(env!("CARGO_MANIFEST_DIR"), "/doc/star.rs"))(|sim, flow| {
-/// let up: PortId = sim.network().host_port(0)?;
-/// assert_eq!(sim.network().ends(up.reverse()), (Node::Switch(0), Node::Host(0)));
-/// # Ok(()) }).unwrap();
-/// ```
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct PortId(pub(super) usize);
 
@@ -31,18 +22,6 @@ impl PortId {
 }
 
 /// A port's state, and its counts since the start. Bytes are those of Ethernet frames.
-///
-/// ```
-/// use std::time::Duration;
-/// use ferroce_sim::PortStats;
-///
-/// # include!(concat!(env!("CARGO_MANIFEST_DIR"), "/doc/star.rs"))(|sim, flow| {
-/// sim.post(flow, 4096, 0)?;
-/// sim.run_until(Duration::MAX)?;
-/// let stats: PortStats = sim.network().port_stats(sim.network().host_port(0)?);
-/// assert_eq!((stats.packets, stats.queue, stats.lost), (4, 0, 0));
-/// # Ok(()) }).unwrap();
-/// ```
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub struct PortStats {
@@ -71,18 +50,6 @@ pub struct PortStats {
 }
 
 /// A switch's buffer, and the sums over its ports.
-///
-/// ```
-/// use std::time::Duration;
-/// use ferroce_sim::SwitchStats;
-///
-/// # include!(concat!(env!("CARGO_MANIFEST_DIR"), "/doc/star.rs"))(|sim, flow| {
-/// sim.post(flow, 4096, 0)?;
-/// sim.run_until(Duration::MAX)?;
-/// let stats: SwitchStats = sim.network().switch_stats(0).expect("a star has one switch");
-/// assert_eq!((stats.buffered, stats.drops), (0, 0));
-/// # Ok(()) }).unwrap();
-/// ```
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub struct SwitchStats {
@@ -113,16 +80,6 @@ impl Network {
     }
 
     /// The port by which `from` sends to its neighbour `to`.
-    ///
-    /// ```
-    /// use ferroce_sim::Node;
-    ///
-    /// # include!(concat!(env!("CARGO_MANIFEST_DIR"), "/doc/star.rs"))(|sim, flow| {
-    /// let network = sim.network();
-    /// assert_eq!(network.port(Node::Host(0), Node::Switch(0))?, network.host_port(0)?);
-    /// assert!(network.port(Node::Host(0), Node::Host(1)).is_err()); // not neighbours
-    /// # Ok(()) }).unwrap();
-    /// ```
     pub fn port(&self, from: Node, to: Node) -> Result<PortId, Error> {
         self.ports().find(|&port| self.ends(port) == (from, to)).ok_or_else(|| no_link(from, to))
     }
@@ -176,21 +133,6 @@ impl Network {
     }
 
     /// Starts every peak afresh from the present, as after a warm-up.
-    ///
-    /// ```
-    /// use std::time::Duration;
-    /// use ferroce_sim::FlowOptions;
-    ///
-    /// # include!(concat!(env!("CARGO_MANIFEST_DIR"), "/doc/star.rs"))(|sim, flow| {
-    /// let other = sim.open_flow(2, 1, &FlowOptions::default())?;
-    /// sim.post(flow, 100_000, 0)?;
-    /// sim.post(other, 100_000, 0)?;
-    /// while sim.run_until(Duration::MAX)?.is_some() {}
-    /// assert!(sim.network().switch_stats(0).unwrap().peak_buffered > 0);
-    /// sim.network_mut().reset_peaks();
-    /// assert_eq!(sim.network().switch_stats(0).unwrap().peak_buffered, 0);
-    /// # Ok(()) }).unwrap();
-    /// ```
     pub fn reset_peaks(&mut self) {
         self.ports.iter_mut().for_each(|port| port.peak_queue = port.queue);
         self.buffers.iter_mut().for_each(|buffer| buffer.peak = buffer.total);

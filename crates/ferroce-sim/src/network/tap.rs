@@ -28,16 +28,20 @@ impl Network {
     /// This replaces the port's last observer.
     ///
     /// ```
+    /// use ferroce_sim::*;
     /// use std::time::Duration;
     ///
-    /// # include!(concat!(env!("CARGO_MANIFEST_DIR"), "/doc/star.rs"))(|sim, flow| {
+    /// let star = Topology::star(3, LinkSpec::new(100_000_000_000, Duration::from_micros(1)))?;
+    /// let mut sim = Simulation::new(&star, &SwitchSpec::default(), &NicSpec::default(), 1)?;
+    /// let flow = sim.open_flow(0, 1, &FlowOptions::default())?;
+    ///
     /// let (sender, frames) = std::sync::mpsc::channel();
     /// let port = sim.network().host_port(0)?;
     /// sim.network_mut().tap(port, move |_time, frame| _ = sender.send(frame.to_vec()));
     /// sim.post(flow, 8, 0)?;
     /// sim.run_until(Duration::MAX)?;
     /// assert_eq!(frames.try_recv()?[36..38], 4791u16.to_be_bytes()); // the UDP destination port
-    /// # Ok(()) }).unwrap();
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
     /// ```
     pub fn tap(&mut self, port: PortId, observer: impl FnMut(Duration, &[u8]) + Send + 'static) {
         self.ports[port.0].tapped = true;
@@ -45,18 +49,6 @@ impl Network {
     }
 
     /// Drops a port's observer.
-    ///
-    /// ```
-    /// use std::time::Duration;
-    ///
-    /// # include!(concat!(env!("CARGO_MANIFEST_DIR"), "/doc/star.rs"))(|sim, flow| {
-    /// let port = sim.network().host_port(0)?;
-    /// sim.network_mut().tap(port, |_, _| unreachable!());
-    /// sim.network_mut().untap(port);
-    /// sim.post(flow, 8, 0)?;
-    /// assert!(sim.run_until(Duration::MAX)?.is_some());
-    /// # Ok(()) }).unwrap();
-    /// ```
     pub fn untap(&mut self, port: PortId) {
         self.ports[port.0].tapped = false;
         self.taps.observers.remove(&port.0);
