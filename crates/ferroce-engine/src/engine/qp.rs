@@ -167,6 +167,11 @@ impl<M: Memory> Engine<M> {
         self.data.qps.with(qp.0, |pair| pair.roce.sending())?
     }
 
+    /// Whether any QP exists.
+    pub fn has_qps(&self) -> bool {
+        !self.qps.is_empty()
+    }
+
     /// A QP's counts since it was created.
     pub fn qp_counters(&self, qp: QpHandle) -> Result<Counters> {
         self.qp(qp, |qp| qp.counters.all())

@@ -57,6 +57,11 @@ impl Tx {
         }
     }
 
+    /// Closes the sockets and pipes that QPs have needed. They are opened again on demand.
+    pub(crate) fn release_descriptors(&mut self) {
+        self.gso.release_descriptors();
+    }
+
     /// Whether enough waits for a system call to be worth making at once.
     #[inline]
     pub(crate) fn is_due(&self) -> bool {

@@ -222,6 +222,9 @@ impl ferroce_device::Nic for Nic {
             .on_destroy_qp(now, qp, counters, || total_counters(&self.engine, &self.rx, &self.mailboxes));
         self.on_qp_destroyed(qp);
         self.on_qp_ended();
+        if !self.engine.has_qps() {
+            self.tx.release_descriptors();
+        }
         self.pins.set(Pinned::Qp(qp.0), 0);
         self.if_strict(|strict, engine| strict.destroy_qp(engine, qp));
         Ok(context)

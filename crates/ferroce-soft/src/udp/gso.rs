@@ -271,6 +271,12 @@ impl GsoSender {
         None
     }
 
+    pub(crate) fn release_descriptors(&mut self) {
+        self.flush();
+        self.sources.clear();
+        self.queues.for_each_idle(Outbox::release_descriptors);
+    }
+
     /// Has the link serviced and flushed at `due`. What is overdue waits for room, and is tried again shortly.
     pub(crate) fn call_back(&self, now: Instant, due: Instant) {
         self.wire.alarm.set(if due > now { due } else { now + RETRY });

@@ -65,6 +65,10 @@ impl Outbox {
         }
     }
 
+    pub(super) fn release_descriptors(&mut self) {
+        self.zero_copy = ZeroCopy::default();
+    }
+
     /// Sends datagrams until none is left, or the first one meets an error. `main` is the socket that receives.
     #[inline]
     pub(super) fn send(&mut self, main: &Socket) -> io::Result<()> {

@@ -91,6 +91,11 @@ impl Queues {
         is_empty
     }
 
+    /// Visits the outboxes that are not being filled.
+    pub(super) fn for_each_idle(&self, visit: impl Fn(&mut Outbox)) {
+        self.queues.iter().for_each(|queue| lock(&queue.outbox).as_deref_mut().into_iter().for_each(&visit));
+    }
+
     /// Posts the current outbox, unless `send` fails to empty those that must go before it.
     #[inline]
     pub(super) fn post(&mut self, send: impl FnMut(&mut Outbox) -> bool) -> Option<Posted> {

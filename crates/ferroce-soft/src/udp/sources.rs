@@ -74,6 +74,13 @@ impl Sources {
         self.entries[index].source.clone()
     }
 
+    /// Closes every socket, once no batch waits for it.
+    pub(super) fn clear(&mut self) {
+        self.ports.clear();
+        self.entries.clear();
+        self.idle.clear();
+    }
+
     #[inline(never)]
     fn admit(&mut self, port: u16, options: IpOptions, now: Instant) -> Option<usize> {
         if self.ports.len() < self.most {
