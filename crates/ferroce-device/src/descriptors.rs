@@ -12,7 +12,7 @@ use crate::process::PerProcess;
 
 #[derive(Default)]
 struct Plugs {
-    /// They hold the free numbers. Reading or writing one gives `EBADF`, as if it were still closed.
+    /// Placeholders, *plugs*, that hold the free numbers. Reading or writing one gives `EBADF`, as if it were still closed.
     descriptors: [Option<OwnedFd>; 3],
     users: usize,
 }

@@ -24,7 +24,7 @@ pub(crate) const MAX_EVENTS: usize = 1 << 20;
 /// in `recv(MSG_PEEK)`, and treat `O_NONBLOCK` and signals as libibverbs' `read` does.
 pub struct EventQueue<T> {
     events: Mutex<Unread<T>>,
-    /// The end that is read, and the bell. A device in virtual time has neither.
+    /// The end that is read, and the end that is written. A device in virtual time has neither.
     sockets: Option<(UnixStream, UnixStream)>,
     /// Whether its device was reset. It changes under the lock of `events`.
     is_closed: AtomicBool,
@@ -88,7 +88,7 @@ impl<T> EventQueue<T> {
         Ok(())
     }
 
-    /// Each ring is an edge for `EPOLLET`. A socket too full for this byte is readable anyway.
+    /// Each write is an edge for `EPOLLET`. A socket too full for this byte is readable anyway.
     fn ring(&self) {
         if let Some((_, bell)) = &self.sockets {
             _ = send(bell.as_raw_fd(), &[0], MsgFlags::MSG_DONTWAIT | MsgFlags::MSG_NOSIGNAL);

@@ -16,7 +16,7 @@ const MULTICAST_QP: u32 = 0xff_ffff;
 /// As many as a device has groups.
 const MAX_JOINS: usize = 8192;
 
-/// A port that this process holds, and the identifiers that are bound to it or are requests pending on it.
+/// A port that this process holds, with the identifiers that are bound to it and the requests that are pending on it.
 ///
 /// A request outlives its listener, and until its handshake ends the process may bind the port again and others may
 /// not.

@@ -1,4 +1,4 @@
-//! The last words of a process that has findings.
+//! What a process with findings prints and returns at its exit.
 
 use std::ffi::c_int;
 use std::sync::{Mutex, MutexGuard, Once};

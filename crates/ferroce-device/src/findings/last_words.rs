@@ -22,7 +22,7 @@ static TELLER: OnceLock<fn(&[Word])> = OnceLock::new();
 static HAS_FIRM_WORD: AtomicBool = AtomicBool::new(false);
 static HAS_TOLD_ERROR: AtomicBool = AtomicBool::new(false);
 
-/// What a word is about. A newer word on a topic replaces the older.
+/// What a kept sentence, a [`Word`], is about. A newer one on a topic replaces the older.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Topic {
     /// The C function of this name has failed.
@@ -35,7 +35,7 @@ pub enum Topic {
     TurnedAway,
     /// Receives wait on a connection that the peer has ended, on the NIC with this slot.
     Disconnection(u8),
-    /// A wait for completions is in vain, on the NIC with this slot.
+    /// A wait for completions cannot end, on the NIC with this slot.
     Completions(u8),
     /// A peer's process is stopped.
     StoppedPeer,

@@ -109,7 +109,7 @@ impl Manager {
         Ok(is_news)
     }
 
-    /// Ends a connection, or answers the peer's wish to. As on Linux, no state makes this fail, and before the RTU it
+    /// Ends a connection, or answers the peer's DREQ. As on Linux, no state makes this fail, and before the RTU it
     /// does nothing.
     pub fn disconnect(&mut self, now: Time, id: CmId) -> Result<()> {
         self.call(now, id, |connection, cx| {

@@ -33,7 +33,7 @@ pub enum SetbackKind {
     Refused(Reason),
     /// The program has destroyed the identifier of a request without an answer.
     Dropped,
-    /// No answer came in time. `is_known` if the peer's device had asked for patience.
+    /// No answer came in time. `is_known` if the peer's device had sent an MRA.
     TimedOut {
         /// Whether the peer's device had the message.
         is_known: bool,

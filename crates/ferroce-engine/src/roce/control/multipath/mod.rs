@@ -21,6 +21,7 @@ mod scoreboard;
 mod send;
 
 use ferroce_transport::{Connection, PathChooser};
+use ferroce_wire::FIRST_SOURCE_PORT;
 
 pub(in crate::roce) use self::credit::Grantor;
 use self::credit::{Account, Balance};
@@ -29,9 +30,6 @@ use self::scoreboard::Scoreboard;
 use super::Spares;
 use crate::roce::{Device, Qp};
 use crate::{Route, Time, psn};
-
-/// Source ports are taken from the dynamic range.
-const FIRST_PORT: u16 = 0xc000;
 
 /// 2²⁴ over the golden ratio, whose multiples keep far from each other.
 const STRIDE: u32 = 0x9e_3779;
@@ -73,7 +71,7 @@ impl Paths {
     }
 
     fn route(&self, route: &Route, path: u16) -> Route {
-        Route { source_port: FIRST_PORT | self.offset.wrapping_add(path), ..*route }
+        Route { source_port: FIRST_SOURCE_PORT | self.offset.wrapping_add(path), ..*route }
     }
 }
 
