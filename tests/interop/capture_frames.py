@@ -9,6 +9,7 @@ from scapy.layers.l2 import Ether  # type: ignore[import-untyped]
 from scapy.utils import RawPcapReader  # type: ignore[import-untyped]
 
 BTH_AT = 42
+WRITE_ONLY = 10
 
 
 @dataclass(frozen=True)
@@ -17,6 +18,10 @@ class Frame:
     qp: int
     psn: int
     data: bytes
+
+    @property
+    def is_tail_probe(self) -> bool:
+        return self.opcode == WRITE_ONLY and self.data[BTH_AT + 12 :].startswith(b"ferroce\x01" + bytes(8))
 
     @property
     def is_intact(self) -> bool:

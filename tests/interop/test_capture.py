@@ -96,3 +96,13 @@ def test_a_capture_outlives_a_crash(host, built):
     host.run("kill", f"-{signal.SIGKILL.value}", victim)
     running.wait()
     assert len(dissect(host, capture, "infiniband.bth.psn")) > 100
+
+
+def test_a_tail_probe_repairs_the_first_loss_and_decodes_cleanly(host):
+    capture = host.directory / "run.pcap"
+    command = ["ibv_rc_pingpong", "-g", 0, "-n", 5, "-s", 64]
+    options = ["--fault", "drop@send:3", "--pcap", capture]
+    pair(host, host.rdma(*command), host, host.rdma(*command, host.address, options=options), ready=TCP_PORT)
+    probes = [frame for frame in frames(capture) if frame.is_tail_probe]
+    assert probes and all(frame.is_intact for frame in probes)
+    assert [str(probes[0].psn)] in dissect(host, capture, "infiniband.bth.psn")

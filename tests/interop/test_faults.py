@@ -77,7 +77,7 @@ def struck_positions(host, *options):
     struck = {(int(psn) - first_psn) % 2**24 for psn in logged}
     highest, gaps = -1, set()
     for frame in frames(capture):
-        if frame.qp == peer and frame.opcode != ACKNOWLEDGE:
+        if frame.qp == peer and frame.opcode != ACKNOWLEDGE and not frame.is_tail_probe:
             position = (frame.psn - first_psn) % 2**24
             gaps.update(range(highest + 1, position))
             highest = max(highest, position)

@@ -10,6 +10,7 @@ from scapy.contrib.roce import BTH
 from scapy.layers.inet import IP
 from scapy.utils import rdpcap
 
+from capture_frames import WRITE_ONLY
 from harness.programs import ferroce_perf, perftest
 
 END = "the capture ends here"
@@ -51,7 +52,8 @@ def test_packets_decode_as_roce(veth, ipv6):
         perftest("ib_atomic_bw", left, right, iterations=5, ipv6=ipv6)
 
     opcodes = set(map(int, tshark(left, path, "ipv6" if ipv6 else "ip", "infiniband.bth.opcode")))
-    assert opcodes == SEND | WRITE | READ | {ACKNOWLEDGE, ATOMIC_ACKNOWLEDGE, FETCH_ADD}
+    # Timing decides whether there are tail probes.
+    assert opcodes - {WRITE_ONLY} == SEND | WRITE | READ | {ACKNOWLEDGE, ATOMIC_ACKNOWLEDGE, FETCH_ADD}
     assert tshark(left, path, "!infiniband || _ws.malformed", "frame.number") == []
     assert set(tshark(left, path, "infiniband.bth.opcode == 6", "infiniband.reth.dmalen")) == {str(SIZE)}
 
