@@ -105,4 +105,6 @@ def test_a_tail_probe_repairs_the_first_loss_and_decodes_cleanly(host):
     pair(host, host.rdma(*command), host, host.rdma(*command, host.address, options=options), ready=TCP_PORT)
     probes = [frame for frame in frames(capture) if frame.is_tail_probe]
     assert probes and all(frame.is_intact for frame in probes)
-    assert [str(probes[0].psn)] in dissect(host, capture, "infiniband.bth.psn")
+    shown = ["-Y", "infiniband.reth.dmalen == 0 && !_ws.malformed", "-T", "fields", "-e", "infiniband.bth.psn"]
+    decoded = host.run("tshark", "-r", capture, *NO_GUESSES, *shown, root=True).stdout
+    assert decoded.split() == [str(frame.psn) for frame in probes]
