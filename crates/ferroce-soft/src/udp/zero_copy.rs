@@ -22,6 +22,8 @@ const LEAST_BYTES: usize = 32 << 10;
 const STALE: Duration = Duration::from_millis(100);
 /// One batch in so many goes the other way, to be timed against the one before it.
 const TRIAL_INTERVAL: u32 = 32;
+/// Splicing has to be this much quicker, since its reader then finds nothing in a cache.
+const HANDICAP: f32 = 1.15;
 /// The most trials that a way can be ahead by.
 const MOST_LEAD: i8 = 4;
 
@@ -95,7 +97,13 @@ impl Contest {
         self.batches.is_multiple_of(TRIAL_INTERVAL)
     }
 
+    /// Whether this batch is a trial, or the one that a trial is timed against.
+    fn is_timed(&self) -> bool {
+        self.batches.wrapping_add(1) % TRIAL_INTERVAL <= 1
+    }
+
     fn record(&mut self, was_spliced: bool, cost: f32) {
+        let cost = if was_spliced { cost * HANDICAP } else { cost };
         let (other_was_spliced, other_cost) = std::mem::replace(&mut self.last, (was_spliced, cost));
         if self.is_trial() && was_spliced != other_was_spliced {
             let won = if was_spliced == (cost < other_cost) { 1 } else { -1 };
@@ -132,6 +140,8 @@ impl ZeroCopy {
             if grant.needs_fresh_pages { splicer.renew(grant.buffer) } else { Ok(()) }
         };
         match grant.map_or(Ok(()), prepare) {
+            // It can share a system call with the other batches.
+            Ok(()) if grant.is_none() && !self.contest.is_timed() => {}
             Ok(()) => self.plan = Some((batch.start, grant)),
             Err(_) => self.turn_off(),
         }
@@ -213,6 +223,6 @@ mod tests {
             };
             (0..640).filter(|&batch| send() && batch >= 320).count()
         };
-        assert_eq!([0.9, 1.1, 0.9].map(&mut spliced_of_320), [310, 10, 310]);
+        assert_eq!([0.8, 0.95, 0.8].map(&mut spliced_of_320), [310, 10, 310]);
     }
 }
