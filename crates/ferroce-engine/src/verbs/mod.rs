@@ -147,6 +147,8 @@ pub(crate) struct Qp {
     /// The path MTU in bytes.
     pub(crate) mtu: u32,
     pub(crate) peer: Option<Peer>,
+    /// Its number and its peer's, side by side as in a completion, so that the fast path copies both at once.
+    pub(crate) both_qp_nums: [u32; 2],
     failure: Option<Box<Failure>>,
     notes: Notes,
     /// Set when the send queue is flushed, until the transports have dropped what they held of it.
@@ -201,6 +203,7 @@ impl Qp {
             attr: QpAttr::default(),
             mtu: ferroce_wire::MAX_PAYLOAD_LEN as u32,
             peer: None,
+            both_qp_nums: [0; 2],
             failure: None,
             notes: Notes::default(),
             was_flushed: false,

@@ -69,7 +69,8 @@ impl Qp {
         self.attr.sqd_notify = None;
         self.attr.update(attr);
         if let Some(route) = route {
-            self.peer = Some(Peer { route, qp_num: self.attr.dest_qp_num.unwrap_or(0) });
+            let qp_num = self.attr.dest_qp_num.unwrap_or(0);
+            (self.peer, self.both_qp_nums) = (Some(Peer { route, qp_num }), [self.qp_num, qp_num]);
         }
         if let Some(mtu) = attr.path_mtu {
             self.mtu = mtu.bytes();

@@ -148,8 +148,7 @@ impl Qp {
     /// Carries out SENDs, and returns how many. They are acknowledged before their completions can be polled.
     #[inline(always)]
     pub(crate) fn receive_short<M: Memory>(&mut self, core: &Core<M>, messages: &mut impl ShortMessages) -> u32 {
-        let (true, None, false, Some(peer)) = (self.is_running(), &self.message, self.receive.is_taken, &self.peer)
-        else {
+        let (true, None, false, Some(_)) = (self.is_running(), &self.message, self.receive.is_taken, &self.peer) else {
             return 0;
         };
         let (Some(mut cq), first) = (self.recv_cq.try_producer(), self.rq.taken()) else { return 0 };
@@ -161,8 +160,8 @@ impl Qp {
         {
             let mut completion = WorkCompletion::default();
             (completion.wr_id, completion.opcode, completion.byte_len) = (wr_id, WcOpcode::Recv, len);
-            (completion.qp_num, completion.src_qp, completion.imm_or_rkey) =
-                (self.qp_num, peer.qp_num, imm.unwrap_or(0));
+            [completion.qp_num, completion.src_qp] = self.both_qp_nums;
+            completion.imm_or_rkey = imm.unwrap_or(0);
             completion.flags.set(WcFlags::WITH_IMM, imm.is_some());
             // It comes first, as nobody can poll it yet and the copy needs the registers.
             if cq.push_short(completion).is_none() {
