@@ -1,7 +1,6 @@
 """What we put on the wire, judged by tshark and scapy."""
 
 import contextlib
-import json
 import signal
 
 import pytest
@@ -99,13 +98,8 @@ def test_a_path_that_drops_batches_carries_the_data_all_the_same(veth, built, te
         end.run("nft", f"table netdev batches {{ chain ingress {{ {rule.format(end.interface)}; }}; }}", root=True)
     ferroce_perf(built.ferroce, test, left, right, "--size=64K", "--iters=200")
 
-    def dropped(end):
-        table = json.loads(end.run("nft", "--json", "list table netdev batches", root=True).stdout)["nftables"]
-        steps = [step for item in table if "rule" in item for step in item["rule"]["expr"]]
-        return sum(step["counter"]["packets"] for step in steps if "counter" in step)
-
     # Without the fallback, each of the 12,800 packets would cost a batch.
-    assert 0 < sum(map(dropped, veth)) < 2000
+    assert 0 < sum(end.dropped("batches") for end in veth) < 2000
 
 
 @pytest.mark.parametrize("ipv6", [False, True], ids=["ipv4", "ipv6"])

@@ -101,6 +101,12 @@ class Namespace(Host):
     def wait_until_up(self) -> None:
         wait_until(lambda: "state UP" in self.ip(f"link show {self.interface}"), f"{self.interface} to come up")
 
+    def dropped(self, table: str) -> int:
+        """The sum of the counters in a netdev table of nftables."""
+        items = json.loads(self.run("nft", "--json", f"list table netdev {table}", root=True).stdout)["nftables"]
+        steps = [step for item in items if "rule" in item for step in item["rule"]["expr"]]
+        return sum(step["counter"]["packets"] for step in steps if "counter" in step)
+
     @contextlib.contextmanager
     def loss(self, percent: float) -> Iterator[Callable[[], int]]:
         """Drop this share of the RoCE datagrams in each direction. Yields a function that counts the drops.
@@ -117,13 +123,8 @@ class Namespace(Host):
         )
         self.run("nft", f"table netdev loss {{ {chains} }}", root=True)
 
-        def dropped() -> int:
-            table = json.loads(self.run("nft", "--json", "list table netdev loss", root=True).stdout)["nftables"]
-            steps = [step for item in table if "rule" in item for step in item["rule"]["expr"]]
-            return sum(step["counter"]["packets"] for step in steps if "counter" in step)
-
         try:
-            yield dropped
+            yield lambda: self.dropped("loss")
         finally:
             self.run("nft", "delete table netdev loss", root=True)
 
